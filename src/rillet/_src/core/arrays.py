@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,9 +34,8 @@ _PLAIN_INTS = {
 }
 _PLAIN_FLOATS = {None: float32.numpy, float32: float32.numpy, float64: float64.numpy}
 
-# TensorFlow reads Python values straight into these dtypes, so they take bools and integers of any size.
-_READS_ANY_INTEGER = {dtypes.float16, dtypes.bfloat16, float32, float64, complex128}
-_READS_PYTHON_BOOLS = {int32, int64, dtypes.uint64, *_READS_ANY_INTEGER}
+# TensorFlow reads Python values straight into these dtypes, and reaches the others by a cast.
+_READ_DIRECTLY = {int32, int64, dtypes.uint64, dtypes.float16, float32, float64, complex128}
 
 
 def aligned_empty(shape: Sequence[int], np_dtype: Any) -> Array:
@@ -63,6 +62,9 @@ def to_array(value: Any, dtype: DType | None = None, dtype_hint: DType | None = 
         plain = _PLAIN_INTS.get(wanted)
         if plain and plain[0] <= value <= plain[1]:
             return np.array(value, plain[2])
+    elif cls is bool:
+        if wanted is None or wanted is bool_:
+            return np.array(value)
     elif (cls is list or cls is tuple) and value and (plain := _PLAIN_INTS.get(wanted)):
         low, high, storage = plain
         for item in value:
@@ -84,8 +86,9 @@ def _convert(value: Any, dtype: DType | None) -> Array:
         raise _wrong_dtype(value, dtype)
     if isinstance(value, TensorShape):
         return _from_shape(value, dtype)
-    # NumPy's own string scalars would lose their trailing NULs as arrays.
-    if hasattr(type(value), "__array__") and not isinstance(value, str | bytes):
+    if isinstance(value, range) and not value:
+        return np.empty(0, (dtype or int32).numpy)
+    if hasattr(type(value), "__array__"):
         return _from_numpy(np.asarray(value), dtype)
     return _from_python(value, dtype)
 
@@ -155,8 +158,7 @@ def _checked_float32(doubles: Array) -> Array:
     return singles
 
 
-@functools.lru_cache(maxsize=256)
-def _kind(cls: type) -> str:
+def _classify(cls: type) -> str:
     """NumPy's letter for a class of scalars, "[" for sequences, and "?" for anything else."""
     for kind, classes in (
         ("b", (bool, np.bool_)),
@@ -176,11 +178,13 @@ def _kind(cls: type) -> str:
     )
 
 
+_kind: Callable[[type], str] = functools.lru_cache(maxsize=256)(_classify)
+
+
 def _check_depth(value: Any) -> None:
     """Stops a list that contains itself before it is expanded."""
     for _ in range(_MAX_RANK + 1):
-        cls: type = type(value)
-        if cls is ndarray or _kind(cls) != "[" or not len(value):
+        if type(value) is ndarray or _kind(type(value)) != "[" or not len(value):
             return
         value = next(iter(value))
     raise ValueError(f"Cannot convert a sequence nested more than {_MAX_RANK} deep to a tensor.")
@@ -232,7 +236,7 @@ def _from_python(value: Any, dtype: DType | None) -> Array:
 
 def _read_as(dtype: DType | None, scalars: Any, classes: set[type], kinds: set[str]) -> Array | None:
     """Reads scalars straight into the dtype, where going by the inferred one would refuse or round them."""
-    if dtype is None or dtype not in _READS_PYTHON_BOOLS or np.bool_ in classes:
+    if dtype is None or dtype not in _READ_DIRECTLY or np.bool_ in classes:
         return None
     if dtype is dtypes.uint64 or dtype is int64:
         return _cast(scalars, dtype) if kinds <= set("bi") else None

@@ -76,7 +76,7 @@ class DType:
         """The intensity range of an image of this type, without its negative part."""
         if self.is_integer:
             return 0, self.max
-        if self.is_floating or self.is_bool:
+        if self in (float32, float64, bool_):
             return 0, 1
         raise ValueError(f"{self.name} has no intensity limits.")
 
@@ -91,7 +91,7 @@ class DType:
         return self is as_dtype(other)
 
     def is_subtype_of(self, other: Any) -> bool:
-        return self == other
+        return self is other
 
     def most_specific_common_supertype(self, types: Any) -> DType | None:
         return self if all(self == other for other in types) else None
@@ -136,7 +136,7 @@ class _BFloat16(DType):
     def _range(self, bound: str) -> Any:
         import ml_dtypes
 
-        return ml_dtypes.finfo(self.numpy)
+        return ml_dtypes.finfo(self.numpy)  # type: ignore[no-untyped-call]
 
 
 class _NumpyTable(dict[np.dtype[Any], DType]):
@@ -235,7 +235,7 @@ def as_dtype(type_value: Any) -> DType:
         if type_value in _BY_KEY:
             return _BY_KEY[type_value]
         # NumPy would read any other class as `object`.
-        if issubclass(type_value, np.generic) or type_value in (bool, int, complex, str, bytes, object):
+        if issubclass(type_value, np.generic) or type_value in (bool, object):
             return _BY_KEY.setdefault(type_value, from_numpy(np.dtype(type_value)))
     elif isinstance(held := getattr(type_value, "dtype", None), np.dtype):
         return from_numpy(held)

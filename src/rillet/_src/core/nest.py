@@ -132,7 +132,7 @@ def _plain_kind(cls: type) -> _Kind | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _expanded_kind(cls: type) -> _Kind | None:
+def _expanded_kind(cls: Any) -> _Kind | None:
     if issubclass(cls, CompositeTensor | TypeSpec) and not issubclass(cls, TensorSpec):
         return _COMPOSITE
     return _plain_kind(cls)

@@ -16,6 +16,8 @@ def _as_dim(value: Any) -> int | None:
     try:
         size = operator.index(value)
     except TypeError:
+        if isinstance(value, Dimension):
+            return None
         raise TypeError(f"A dimension must be an integer or None, but got {value!r}.") from None
     if size < 0:
         raise ValueError(f"Dimension {size} must be >= 0")
@@ -38,6 +40,41 @@ def _as_dims(value: Any) -> Dims | None:
     except TypeError:
         return (_as_dim(value),)
     return tuple(map(_as_dim, sizes))
+
+
+class Dimension:
+    """An entry of `TensorShape.dims`. Programs written for TensorFlow 1 read its `value`."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = _as_dim(value)
+
+    def __index__(self) -> int:
+        if self.value is None:
+            raise TypeError("An unknown dimension is not an integer.")
+        return self.value
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __eq__(self, other: object) -> Any:
+        """None if either side is unknown."""
+        try:
+            theirs = _as_dim(other)
+        except (TypeError, ValueError):
+            return NotImplemented
+        return None if self.value is None or theirs is None else self.value == theirs
+
+    def __ne__(self, other: object) -> Any:
+        equal = self.__eq__(other)
+        return not equal if isinstance(equal, bool) else equal
+
+    def __repr__(self) -> str:
+        return f"Dimension({self.value})"
+
+    def __str__(self) -> str:
+        return "?" if self.value is None else str(self.value)
 
 
 class TensorShape:
@@ -64,8 +101,8 @@ class TensorShape:
         return self.rank
 
     @property
-    def dims(self) -> list[int | None] | None:
-        return None if self._dims is None else list(self._dims)
+    def dims(self) -> list[Dimension] | None:
+        return None if self._dims is None else list(map(Dimension, self._dims))
 
     def as_tuple(self) -> Dims | None:
         """The inverse of `of`: the dimensions, or None if the rank is unknown."""
@@ -206,7 +243,7 @@ class TensorShape:
         return hash(self._dims)
 
     def __repr__(self) -> str:
-        return f"TensorShape({self.dims})"
+        return f"TensorShape({None if self._dims is None else list(self._dims)})"
 
     def __str__(self) -> str:
         return "<unknown>" if self._dims is None else str(self._dims)

@@ -54,7 +54,7 @@ class TypeSpec(abc.ABC):
 
     def is_subtype_of(self, other: Any) -> bool:
         """Whether every value that matches this spec also matches `other`."""
-        return bool(self.most_specific_common_supertype([other]) == other) and other is not None
+        return isinstance(other, TypeSpec) and self.most_specific_common_supertype([other]) == other
 
     def most_specific_common_supertype(self, others: Iterable[Any]) -> Self | None:
         """The tightest spec that covers this one and all the others, or None if there is none."""
@@ -132,11 +132,13 @@ class TensorSpec(TypeSpec):
             spec_or_tensor.shape
         )
 
-    def most_specific_compatible_type(self, other: Any) -> Self:
-        if type(self) is not type(other) or self._dtype is not other.dtype:
-            raise ValueError(f"No TypeSpec is compatible with both {self} and {other}.")
-        shape = self._shape.most_specific_compatible_shape(other.shape)
-        return type(self)(shape, self._dtype, self._name if self._name == other.name else None)
+    def is_subtype_of(self, other: Any) -> bool:
+        return (
+            type(self) is type(other)
+            and self._dtype is other.dtype
+            and self._name in (None, other.name)
+            and self._shape.is_subtype_of(other.shape)
+        )
 
     def _serialize(self) -> tuple[Any, ...]:
         return self._shape, self._dtype, self._name
