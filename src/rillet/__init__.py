@@ -1,0 +1,169 @@
+"""Run TensorFlow programs and saved models without TensorFlow: `import rillet as tf`."""
+
+from typing import TYPE_CHECKING
+
+from rillet._src.namespace import export_lazily
+
+__version__ = "0.1.0"
+newaxis = None
+
+if TYPE_CHECKING:
+    from rillet import (
+        compat,
+        config,
+        debugging,
+        dtypes,
+        errors,
+        graph_util,
+        linalg,
+        math,
+        nest,
+        nn,
+        raw_ops,
+        saved_model,
+        train,
+    )
+    from rillet._src.api.arrays import (
+        broadcast_to,
+        concat,
+        ensure_shape,
+        expand_dims,
+        gather,
+        identity,
+        identity_n,
+        pad,
+        rank,
+        reshape,
+        reverse,
+        shape,
+        size,
+        slice,
+        split,
+        squeeze,
+        stack,
+        stop_gradient,
+        strided_slice,
+        tile,
+        transpose,
+        unstack,
+    )
+    from rillet._src.api.creation import (
+        constant,
+        convert_to_tensor,
+        eye,
+        fill,
+        get_static_value,
+        is_tensor,
+        one_hot,
+        ones,
+        ones_like,
+        range,
+        zeros,
+        zeros_like,
+    )
+    from rillet._src.api.debugging import Assert, no_op
+    from rillet._src.api.explain import explain
+    from rillet._src.api.linalg import matmul
+    from rillet._src.api.pointwise import (
+        abs,
+        acos,
+        acosh,
+        add,
+        add_n,
+        asin,
+        asinh,
+        atan,
+        atan2,
+        atanh,
+        cast,
+        clip_by_value,
+        cos,
+        cosh,
+        divide,
+        equal,
+        exp,
+        floor,
+        greater,
+        greater_equal,
+        less,
+        less_equal,
+        logical_and,
+        logical_not,
+        logical_or,
+        maximum,
+        minimum,
+        multiply,
+        negative,
+        not_equal,
+        pow,
+        realdiv,
+        round,
+        sigmoid,
+        sign,
+        sin,
+        sinh,
+        sqrt,
+        square,
+        subtract,
+        tan,
+        tanh,
+        truediv,
+        truncatediv,
+        truncatemod,
+        where,
+    )
+    from rillet._src.api.reductions import (
+        argmax,
+        argmin,
+        reduce_all,
+        reduce_any,
+        reduce_logsumexp,
+        reduce_max,
+        reduce_mean,
+        reduce_min,
+        reduce_prod,
+        reduce_sum,
+    )
+    from rillet._src.core.convert import register_tensor_conversion_function
+    from rillet._src.core.dtypes import (
+        DType,
+        as_dtype,
+        bfloat16,
+        complex64,
+        complex128,
+        float16,
+        float32,
+        float64,
+        int8,
+        int16,
+        int32,
+        int64,
+        resource,
+        string,
+        uint8,
+        uint16,
+        uint32,
+        uint64,
+        variant,
+    )
+    from rillet._src.core.dtypes import bool_ as bool
+    from rillet._src.core.dtypes import float16 as half
+    from rillet._src.core.dtypes import float64 as double
+    from rillet._src.core.scope import executing_eagerly, init_scope
+    from rillet._src.core.shape import TensorShape
+    from rillet._src.core.tensor import Tensor
+    from rillet._src.core.tensor_spec import TensorSpec, TypeSpec
+    from rillet._src.formats.graph_import import import_graph_def
+    from rillet._src.graph.graph import Graph
+    from rillet._src.graph.graph import Node as Operation
+    from rillet._src.ops.indexed_slices import IndexedSlices
+    from rillet._src.ops.variable import (
+        Variable,
+        VariableAggregation,
+        VariableSynchronization,
+        variable_creator_scope,
+    )
+    from rillet._src.transforms.function import function
+    from rillet._src.transforms.tape import GradientTape, UnconnectedGradients
+else:
+    export_lazily(globals())

@@ -1,0 +1,1 @@
+"""Values, op definitions and the one dispatch."""

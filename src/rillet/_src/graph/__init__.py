@@ -1,0 +1,1 @@
+"""Graphs: recording, replay and their wire formats."""

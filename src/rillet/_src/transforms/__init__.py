@@ -1,0 +1,1 @@
+"""Transforms that answer dispatch: tapes and traced functions."""

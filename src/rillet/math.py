@@ -1,0 +1,88 @@
+"""Arithmetic, elementary functions and reductions."""
+
+from typing import TYPE_CHECKING
+
+from rillet._src.namespace import export_lazily
+
+if TYPE_CHECKING:
+    from rillet._src.api.arrays import unsorted_segment_sum
+    from rillet._src.api.nn import log_softmax, softmax
+    from rillet._src.api.pointwise import (
+        abs,
+        acos,
+        acosh,
+        add,
+        add_n,
+        asin,
+        asinh,
+        atan,
+        atan2,
+        atanh,
+        ceil,
+        cos,
+        cosh,
+        divide,
+        divide_no_nan,
+        equal,
+        erf,
+        erfc,
+        exp,
+        expm1,
+        floor,
+        floordiv,
+        floormod,
+        greater,
+        greater_equal,
+        is_finite,
+        is_inf,
+        is_nan,
+        less,
+        less_equal,
+        log,
+        log1p,
+        logical_and,
+        logical_not,
+        logical_or,
+        logical_xor,
+        maximum,
+        minimum,
+        multiply,
+        multiply_no_nan,
+        negative,
+        not_equal,
+        pow,
+        reciprocal,
+        rint,
+        round,
+        rsqrt,
+        sigmoid,
+        sign,
+        sin,
+        sinh,
+        softplus,
+        sqrt,
+        square,
+        squared_difference,
+        subtract,
+        tan,
+        tanh,
+        truediv,
+        xlogy,
+    )
+    from rillet._src.api.pointwise import floormod as mod
+    from rillet._src.api.reductions import (
+        argmax,
+        argmin,
+        reduce_all,
+        reduce_any,
+        reduce_logsumexp,
+        reduce_max,
+        reduce_mean,
+        reduce_min,
+        reduce_prod,
+        reduce_std,
+        reduce_sum,
+        reduce_variance,
+    )
+else:
+    export_lazily(globals())
