@@ -1,0 +1,423 @@
+"""Sums, products, quotients, powers, rounding and casts.
+
+In a partial, `g` is the factor, and the op's inputs and output follow it.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+from rillet._src.core import dims, dtypes, elementary, errors, scalar
+from rillet._src.core.dims import UNKNOWN, BadType, Dims
+from rillet._src.core.dtypes import DType
+from rillet._src.core.lowering import Grid, Index, Lowering
+from rillet._src.core.op import Call, Op
+from rillet._src.core.scalar import Scalar, select
+from rillet._src.core.spec import Array, Spec
+from rillet._src.core.table import lookup
+from rillet._src.core.tensor import Tensor
+from rillet._src.ops.logic import Equal, SelectV2
+from rillet._src.ops.pointwise import (
+    Guard,
+    binary,
+    choose,
+    copysign,
+    either,
+    equal,
+    floor,
+    is_integer,
+    is_large,
+    lower_formula,
+    not_equal,
+    pointwise,
+    remainder,
+    rounded_once,
+    same_shape,
+    sqrt,
+    unary,
+)
+
+OUTPUT_GRADIENT = "y: T, dy: T -> z: T; T: {inexact}"
+"""The signature of the ops that give a function's gradient from its output."""
+
+
+def _passed(g: Tensor, *operands: Tensor) -> Tensor:
+    return g
+
+
+def _negated(g: Tensor, *operands: Tensor) -> Tensor:
+    return -g
+
+
+def zero_partial(g: Tensor, *operands: Tensor, **attrs: Any) -> Tensor:
+    zeros: Tensor = lookup("ZerosLike")(g)
+    return zeros
+
+
+# Sums and products
+
+AddV2, Add = (
+    pointwise(name, binary(types), operator.add, [_passed, _passed], kernel=np.add, symbolic=operator.add)
+    for name, types in [("AddV2", "numbertype"), ("Add", "inexact, signed, uint8, string")]
+)
+Sub = pointwise(
+    "Sub", binary("numbertype"), operator.sub, [_passed, _negated], kernel=np.subtract, symbolic=operator.sub
+)
+Neg = pointwise(
+    "Neg", unary("inexact, signed"), operator.neg, [_negated], kernel=np.negative, symbolic=operator.neg
+)
+Mul = pointwise(
+    "Mul",
+    binary("numbertype"),
+    operator.mul,
+    [lambda g, x, y, z: g * y, lambda g, x, y, z: g * x],
+    kernel=np.multiply,
+    symbolic=operator.mul,
+)
+MulNoNan: Op = pointwise(
+    "MulNoNan",
+    binary("inexact"),
+    lambda x, y: choose(equal(y, 0), 0, x * y),
+    [lambda g, x, y, z: MulNoNan(g, y), lambda g, x, y, z: MulNoNan(x, g)],
+)
+Square = pointwise(
+    "Square", unary("numbertype"), lambda x: x * x, [lambda g, x, y: g * (x * 2)], kernel=np.square
+)
+
+_squared_magnitude = either(lambda x: x * x, lambda x: x * x.conj())
+SquaredDifference = pointwise(
+    "SquaredDifference",
+    binary("inexact, index"),
+    lambda x, y: _squared_magnitude(x - y),
+    [lambda g, x, y, z: g * 2 * _conjugate(x - y), lambda g, x, y, z: g * 2 * _conjugate(y - x)],
+)
+
+
+def _total(*terms: Any) -> Any:
+    return functools.reduce(operator.add, terms)
+
+
+AddN = Op(
+    "AddN",
+    "inputs: N * T -> sum: T; N: int >= 1; T: {numbertype}",
+    rule=lambda inputs: same_shape(*inputs),
+    any_rank=True,
+    kernel=lambda inputs: rounded_once(_total)(*inputs),
+    lower=lambda lowering, inputs: lower_formula(_total)(lowering, *inputs),
+    native=lambda inputs: len(inputs) > 2 and is_large(*inputs),
+    vjp=lambda call, g: [g if needed else None for needed in call.needs],
+    linear=True,
+)
+
+# Quotients
+
+_DIVISOR = Guard(lambda y: equal(y, 0), "needs a divisor other than 0, got an integer division by zero")
+_QUOTIENT_PARTIALS = [lambda g, x, y, z: g / y, lambda g, x, y, z: g * (-z / y)]
+_truncated_quotient = either(operator.truediv, lambda x, y: (x - np.fmod(x, y)) // y)
+
+
+def _div(x: Any, y: Any) -> Any:
+    return _truncated_quotient(x, y) if is_integer(x) else x / y
+
+
+def _truncate_div(x: Any, y: Any) -> Any:
+    quotient = _div(x, y)
+    return quotient if is_integer(x) else copysign(floor(abs(quotient)), quotient)
+
+
+def _overshoots(rest: Any, y: Any) -> Any:
+    """Whether a division that truncated and left `rest` rounded up."""
+    return not_equal(rest, 0) & ((rest < 0) ^ (y < 0))
+
+
+def _floor_div(x: Any, y: Any) -> Any:
+    if not is_integer(x):
+        return floor(x / y)
+    if not isinstance(x, Scalar):
+        return x // y
+    quotient = x / y
+    return select(_overshoots(x - quotient * y, y), quotient - 1, quotient)
+
+
+def _floor_mod(x: Any, y: Any) -> Any:
+    rest = remainder(x, y)
+    return choose(_overshoots(rest, y), rest + y, rest)
+
+
+RealDiv = pointwise("RealDiv", binary("inexact"), operator.truediv, _QUOTIENT_PARTIALS, kernel=np.divide)
+Div = pointwise("Div", binary("numbertype"), _div, _QUOTIENT_PARTIALS, guard=_DIVISOR)
+TruncateDiv = pointwise("TruncateDiv", binary("realnumbertype"), _truncate_div, [None, None], guard=_DIVISOR)
+TruncateMod, Mod = (
+    pointwise(name, binary("floating, index"), remainder, None, kernel=np.fmod, guard=_DIVISOR)
+    for name in ("TruncateMod", "Mod")
+)
+FloorDiv = pointwise(
+    "FloorDiv",
+    binary("realnumbertype"),
+    _floor_div,
+    [None, None],
+    symbolic=lambda x, y: x // y if y > 0 else UNKNOWN,
+    guard=_DIVISOR,
+)
+FloorMod = pointwise(
+    "FloorMod",
+    binary("realnumbertype"),
+    _floor_mod,
+    [_passed, lambda g, x, y, z: g * -(x // y)],
+    symbolic=lambda x, y: x % y if y > 0 else UNKNOWN,
+    guard=_DIVISOR,
+)
+DivNoNan: Op = pointwise(
+    "DivNoNan",
+    binary("inexact"),
+    lambda x, y: choose(equal(y, 0), 0, x / y),
+    [lambda g, x, y, z: DivNoNan(g, y), lambda g, x, y, z: g * DivNoNan(-z, y)],
+)
+
+
+def _reciprocal_ops(name: str) -> tuple[Op, Op]:
+    gradient: Op = pointwise(
+        f"{name}Grad",
+        OUTPUT_GRADIENT,
+        lambda y, dy: -dy * (y * y),
+        [lambda g, y, dy, z: g * -2 * dy * y, lambda g, y, dy, z: gradient(y, g)],
+        rule=same_shape,
+    )
+    partials = [lambda g, x, y: gradient(y, g)]
+    return pointwise(name, unary("inexact"), lambda x: 1 / x, partials, kernel=np.reciprocal), gradient
+
+
+Reciprocal, ReciprocalGrad = _reciprocal_ops("Reciprocal")
+Inv, InvGrad = _reciprocal_ops("Inv")
+
+# Powers
+
+Sqrt = pointwise("Sqrt", unary("inexact"), sqrt, [lambda g, x, y: SqrtGrad(y, g)], kernel=np.sqrt)
+SqrtGrad: Op = pointwise(
+    "SqrtGrad",
+    OUTPUT_GRADIENT,
+    lambda y, dy: 0.5 * dy / y,
+    [lambda g, y, dy, z: -(g / y) * z, lambda g, y, dy, z: SqrtGrad(y, g)],
+    rule=same_shape,
+)
+Rsqrt = pointwise("Rsqrt", unary("inexact"), lambda x: 1 / sqrt(x), [lambda g, x, y: RsqrtGrad(y, g)])
+RsqrtGrad: Op = pointwise(
+    "RsqrtGrad",
+    OUTPUT_GRADIENT,
+    lambda y, dy: -0.5 * (dy * y) * (y * y),
+    [lambda g, y, dy, z: -1.5 * g * dy * Square(y), lambda g, y, dy, z: RsqrtGrad(y, g)],
+    rule=same_shape,
+)
+
+
+def _repeated_product(x: Scalar, count: int) -> Scalar:
+    if count < 2:
+        return x if count else x.like(1)
+    half = _repeated_product(x, count // 2)
+    return half * half * x if count % 2 else half * half
+
+
+@scalar.elementary
+def _integer_power(x: Scalar, y: Scalar) -> Scalar:
+    result = x.like(1)
+    for bit in range(8 * x.dtype.size - 1):
+        result = select((y & (1 << bit)).not_equal(0), result * x, result)
+        x = x * x
+    return result
+
+
+def _power(x: Scalar, y: Scalar) -> Scalar:
+    known = y.known
+    if x.dtype.is_integer:
+        return _integer_power(x, y) if known is None else _repeated_product(x, int(known))
+    if known is not None and known in (0, 1, 2, 3, 4):  # longer products would lose accuracy
+        return _repeated_product(x, int(known))
+    if known == -1:
+        return 1 / x
+    if known in (0.5, -0.5):
+        root = select(x.equal(-math.inf), math.inf, abs(x.sqrt()))
+        return root if known == 0.5 else 1 / root
+    return elementary.power(x, y)
+
+
+def _power_kernel(x: Array, y: Array) -> Any:
+    result = np.power(x, y)
+    if x.dtype.kind == "f" and (y == 0.5).any():  # NumPy may take a square root, which differs at -0 and -inf
+        return np.where((y == 0.5) & ((x == 0) | (x == -math.inf)), abs(x), result)
+    return result
+
+
+def _base_partial(g: Tensor, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
+    exponents = y._spec.constant
+    if exponents is None or not exponents.all():
+        x = SelectV2(Equal(x, 0) & Equal(y, 0), 1, x)  # x ** 0 is flat at 0 too, where 0 * x ** -1 is NaN
+    return g * y * x ** (y - 1)
+
+
+def _exponent_partial(g: Tensor, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
+    logarithm: Tensor = lookup("Log")(SelectV2(x != 0 if x.dtype.is_complex else x > 0, x, 1))
+    return g * z * logarithm
+
+
+Pow = pointwise(
+    "Pow",
+    binary("inexact, signed"),
+    _power,
+    [_base_partial, _exponent_partial],
+    kernel=rounded_once(_power_kernel),
+    guard=Guard(lambda y: y < 0, "needs integer exponents of at least 0, got a negative one"),
+)
+
+# Order, sign and rounding. At a tie, the first input gets the gradient.
+
+Maximum = pointwise(
+    "Maximum",
+    binary("realnumbertype"),
+    Scalar.maximum,
+    [lambda g, x, y, z: SelectV2(x >= y, g, 0), lambda g, x, y, z: SelectV2(x >= y, 0, g)],
+    kernel=np.maximum,
+    symbolic=dims.greatest,
+)
+Minimum = pointwise(
+    "Minimum",
+    binary("realnumbertype"),
+    Scalar.minimum,
+    [lambda g, x, y, z: SelectV2(x <= y, g, 0), lambda g, x, y, z: SelectV2(x <= y, 0, g)],
+    kernel=np.minimum,
+    symbolic=dims.least,
+)
+
+
+def _clip_rule(t: Spec, *bounds: Spec) -> Dims | None:
+    return same_shape(t, *(bound for bound in bounds if bound.extents != ()))
+
+
+ClipByValue = pointwise(
+    "ClipByValue",
+    "t: T, clip_value_min: T, clip_value_max: T -> output: T; T: {realnumbertype}",
+    lambda t, low, high: t.minimum(high).maximum(low),
+    [
+        lambda g, t, low, high, z: SelectV2((Minimum(t, high) < low) | (t > high), 0, g),
+        lambda g, t, low, high, z: SelectV2(Minimum(t, high) < low, g, 0),
+        lambda g, t, low, high, z: SelectV2((t > high) & (high >= low), g, 0),
+    ],
+    kernel=lambda t, low, high: np.maximum(np.minimum(t, high), low),
+    rule=_clip_rule,
+)
+Abs = pointwise("Abs", unary("floating, signed"), abs, [lambda g, x, y: g * Sign(x)], kernel=np.abs)
+Sign = pointwise(
+    "Sign",
+    unary("inexact, signed"),
+    lambda x: select(x > 0, 1, select(x < 0, -1, x)),
+    [zero_partial],
+    kernel=np.sign,
+)
+Floor = pointwise("Floor", unary("floating"), Scalar.floor, [None], kernel=np.floor)
+Ceil = pointwise("Ceil", unary("floating"), Scalar.ceil, [None], kernel=np.ceil)
+Rint = pointwise("Rint", unary("floating"), Scalar.rint, [None], kernel=np.rint)
+_rint = either(Scalar.rint, np.rint)
+Round = pointwise("Round", unary("floating, signed"), lambda x: x if is_integer(x) else _rint(x), [None])
+
+# Complex numbers, which only NumPy computes on
+
+Conj: Op = Op(
+    "Conj",
+    "input: T -> output: T; T: {complex} = complex64",
+    rule=same_shape,
+    any_rank=True,
+    kernel=np.conjugate,
+    vjp=lambda call, g: [Conj(g)],
+    linear=True,
+)
+
+
+def _conjugate(x: Tensor) -> Tensor:
+    return Conj(x) if x.dtype.is_complex else x  # type: ignore[no-any-return]
+
+
+def _complex_abs_rule(x: Spec, Tout: DType) -> Dims | None:
+    if Tout is not x.dtype.real_dtype:
+        raise BadType(f"needs Tout to be {x.dtype.real_dtype.name} for {x.dtype.name}, got {Tout.name}")
+    return x.extents
+
+
+def _complex_abs_vjp(call: Call, g: Tensor) -> list[Tensor]:
+    (x,), (y,) = call.inputs, call.outputs
+    return [DivNoNan(Cast(g, DstT=x.dtype) * x, Cast(y, DstT=x.dtype))]
+
+
+ComplexAbs = Op(
+    "ComplexAbs",
+    "x: T -> y: Tout; T: {complex} = complex64; Tout: {float32, float64} = float32",
+    rule=_complex_abs_rule,
+    any_rank=True,
+    kernel=lambda x, Tout: np.abs(x),
+    vjp=_complex_abs_vjp,
+)
+
+# Casts
+
+_FRACTION_BITS = {"float64": 52, "float32": 23, "float16": 10, "bfloat16": 7}
+
+
+def _truncation(source: DType, target: DType) -> tuple[DType, int] | None:
+    """For a cast that narrows floats: the integer dtype of the source's bits, and the mask of those kept."""
+    source, target = source.real_dtype, target.real_dtype
+    if not (source.is_floating and target.is_floating and source.size > target.size):
+        return None
+    bits = dtypes.int64 if source is dtypes.float64 else dtypes.int32
+    return bits, -1 << (_FRACTION_BITS[source.name] - _FRACTION_BITS[target.name])
+
+
+def _cast_rule(x: Spec, DstT: DType, Truncate: bool) -> Dims | None:
+    if x.dtype is not DstT and not all(dtype.is_numeric or dtype.is_bool for dtype in (x.dtype, DstT)):
+        message = f"Cast: needs numeric or bool dtypes, got a cast from {x.dtype.name} to {DstT.name}"
+        raise errors.UnimplementedError(None, None, message)
+    return x.extents
+
+
+def _cast_kernel(x: Array, DstT: DType, Truncate: bool) -> Array:
+    if x.dtype.kind == "c" and not DstT.is_complex:
+        x = x.real
+    if Truncate and (truncation := _truncation(dtypes.from_numpy(x.dtype), DstT)):
+        bits, mask = truncation
+        x = np.where(x != x, x, (x.ravel().view(bits.numpy) & mask).view(x.dtype).reshape(x.shape))
+    return x.astype(DstT.numpy, copy=False)
+
+
+def _cast_lower(lowering: Lowering, x: Grid, DstT: DType, Truncate: bool) -> Grid:
+    def element(index: Index) -> Scalar:
+        value = x[index]
+        if Truncate and (truncation := _truncation(x.dtype, DstT)):
+            bits, mask = truncation
+            value = select(value.equal(value), (value.bitcast(bits) & mask).bitcast(x.dtype), value)
+        return value.cast(DstT)
+
+    return lowering.map(lowering.dims, element)
+
+
+def _cast_vjp(call: Call, g: Tensor) -> list[Tensor | None]:
+    source = call.inputs[0].dtype
+    flows = source.real_dtype.is_floating and g.dtype.real_dtype.is_floating
+    return [Cast(g, DstT=source) if flows else None]
+
+
+Cast: Op = Op(
+    "Cast",
+    "x: SrcT -> y: DstT; SrcT: type; DstT: type; Truncate: bool = False",
+    rule=_cast_rule,
+    any_rank=True,
+    kernel=_cast_kernel,
+    symbolic=lambda x, DstT, Truncate: x,
+    lower=_cast_lower,
+    native=lambda x, DstT, Truncate: (
+        dtypes.float16 in (x.dtype, DstT) and not DstT.is_complex and is_large(x)
+    ),
+    vjp=_cast_vjp,
+    linear=True,
+)
