@@ -19,12 +19,13 @@ def _run(op: Op, *arguments: Any, **attrs: Any) -> Tensor:
 
 
 def _pair(x: Any, y: Any) -> tuple[Tensor, Tensor]:
-    """Two operands as tensors. One with no dtype of its own takes the other's if it can."""
-    if isinstance(y, Operand) and not isinstance(x, Operand):
-        y = as_tensor(y)
-        return operators.operand(x, y.dtype), y
+    """Two operands as tensors. The second takes the dtype of the first if it can."""
     x = as_tensor(x)
     return x, as_tensor(y, hint=x.dtype)
+
+
+def _dividend(x: Any, y: Any) -> Any:
+    return operators.operand(x, y.dtype) if isinstance(y, Operand) else x
 
 
 # Arithmetic
@@ -66,17 +67,17 @@ def multiply_no_nan(x: Any, y: Any, name: str | None = None) -> Tensor:
 
 def divide(x: Any, y: Any, name: str | None = None) -> Tensor:
     """`x / y`, which is a float even for integers."""
-    return operators.true_divide(*_pair(x, y))
+    return truediv(_dividend(x, y), y)
 
 
 def truediv(x: Any, y: Any, name: str | None = None) -> Tensor:
     """`x / y`, which is a float even for integers."""
-    return divide(x, y)
+    return operators.true_divide(*_pair(x, y))
 
 
 def divide_no_nan(x: Any, y: Any, name: str | None = None) -> Tensor:
     """`x / y`, but 0 wherever `y` is 0."""
-    return _run(arithmetic.DivNoNan, *operators.for_division(*_pair(x, y)))
+    return _run(arithmetic.DivNoNan, *operators.for_division(*_pair(_dividend(x, y), y)))
 
 
 def realdiv(x: Any, y: Any, name: str | None = None) -> Tensor:

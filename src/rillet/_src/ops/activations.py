@@ -49,7 +49,7 @@ Sigmoid = pointwise("Sigmoid", unary("inexact"), _sigmoid, [lambda g, x, y: Sigm
 SigmoidGrad: Op = pointwise(
     "SigmoidGrad",
     OUTPUT_GRADIENT,
-    lambda y, dy: dy * y * (1 - y),
+    lambda y, dy: y * (1 - y) * dy,
     [lambda g, y, dy, z: g * dy * (1 - 2 * y), lambda g, y, dy, z: SigmoidGrad(y, g)],
     rule=same_shape,
 )
@@ -132,7 +132,7 @@ SeluGrad = _gradient(
     "SeluGrad",
     "outputs",
     _FLOATING,
-    lambda dy, y: dy * choose(y < 0, y + _SELU_DEPTH, _SELU_SCALE),
+    lambda dy, y: dy * choose(y >= 0, _SELU_SCALE, y + _SELU_DEPTH),
     _negative_part_partial,
 )
 Softplus = pointwise(

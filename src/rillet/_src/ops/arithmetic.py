@@ -59,6 +59,11 @@ def zero_partial(g: Tensor, *operands: Tensor, **attrs: Any) -> Tensor:
     return zeros
 
 
+def _unless_zero(operand: Any, result: Any) -> Any:
+    """`result`, but 0 where `operand` is: an unused gradient stays 0 even at a pole."""
+    return choose(equal(operand, 0), 0, result)
+
+
 # Sums and products
 
 AddV2, Add = (
@@ -82,7 +87,7 @@ Mul = pointwise(
 MulNoNan: Op = pointwise(
     "MulNoNan",
     binary("inexact"),
-    lambda x, y: choose(equal(y, 0), 0, x * y),
+    lambda x, y: _unless_zero(y, x * y),
     [lambda g, x, y, z: MulNoNan(g, y), lambda g, x, y, z: MulNoNan(x, g)],
 )
 Square = pointwise(
@@ -175,7 +180,7 @@ FloorMod = pointwise(
 DivNoNan: Op = pointwise(
     "DivNoNan",
     binary("inexact"),
-    lambda x, y: choose(equal(y, 0), 0, x / y),
+    lambda x, y: _unless_zero(y, x / y),
     [lambda g, x, y, z: DivNoNan(g, y), lambda g, x, y, z: g * DivNoNan(-z, y)],
 )
 
@@ -184,7 +189,7 @@ def _reciprocal_ops(name: str) -> tuple[Op, Op]:
     gradient: Op = pointwise(
         f"{name}Grad",
         OUTPUT_GRADIENT,
-        lambda y, dy: -dy * (y * y),
+        lambda y, dy: _unless_zero(dy, -dy * (y * y)),
         [lambda g, y, dy, z: g * -2 * dy * y, lambda g, y, dy, z: gradient(y, g)],
         rule=same_shape,
     )
@@ -201,7 +206,7 @@ Sqrt = pointwise("Sqrt", unary("inexact"), sqrt, [lambda g, x, y: SqrtGrad(y, g)
 SqrtGrad: Op = pointwise(
     "SqrtGrad",
     OUTPUT_GRADIENT,
-    lambda y, dy: 0.5 * dy / y,
+    lambda y, dy: _unless_zero(dy, 0.5 * dy / y),
     [lambda g, y, dy, z: -(g / y) * z, lambda g, y, dy, z: SqrtGrad(y, g)],
     rule=same_shape,
 )
@@ -209,7 +214,7 @@ Rsqrt = pointwise("Rsqrt", unary("inexact"), lambda x: 1 / sqrt(x), [lambda g, x
 RsqrtGrad: Op = pointwise(
     "RsqrtGrad",
     OUTPUT_GRADIENT,
-    lambda y, dy: -0.5 * (dy * y) * (y * y),
+    lambda y, dy: _unless_zero(dy, -0.5 * (dy * y) * (y * y)),
     [lambda g, y, dy, z: -1.5 * g * dy * Square(y), lambda g, y, dy, z: RsqrtGrad(y, g)],
     rule=same_shape,
 )
@@ -293,6 +298,11 @@ Minimum = pointwise(
 )
 
 
+def _clip(t: Any, low: Any, high: Any) -> Any:
+    capped = choose(t > high, high, t)
+    return choose(capped < low, low, capped)
+
+
 def _clip_rule(t: Spec, *bounds: Spec) -> Dims | None:
     return same_shape(t, *(bound for bound in bounds if bound.extents != ()))
 
@@ -300,13 +310,12 @@ def _clip_rule(t: Spec, *bounds: Spec) -> Dims | None:
 ClipByValue = pointwise(
     "ClipByValue",
     "t: T, clip_value_min: T, clip_value_max: T -> output: T; T: {realnumbertype}",
-    lambda t, low, high: t.minimum(high).maximum(low),
+    _clip,
     [
         lambda g, t, low, high, z: SelectV2((Minimum(t, high) < low) | (t > high), 0, g),
         lambda g, t, low, high, z: SelectV2(Minimum(t, high) < low, g, 0),
         lambda g, t, low, high, z: SelectV2((t > high) & (high >= low), g, 0),
     ],
-    kernel=lambda t, low, high: np.maximum(np.minimum(t, high), low),
     rule=_clip_rule,
 )
 Abs = pointwise("Abs", unary("floating, signed"), abs, [lambda g, x, y: g * Sign(x)], kernel=np.abs)

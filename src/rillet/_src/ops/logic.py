@@ -160,10 +160,17 @@ Select: Op = Op(
     linear=True,
 )
 
+
+def _where_rule(x: Spec) -> Dims:
+    if x.extents == ():
+        raise BadInput("needs an input of rank at least 1, got a scalar")
+    return UNKNOWN, UNKNOWN if x.extents is None else x.rank
+
+
 Where = Op(
     "Where",
     "input: T -> index: int64; T: {numbertype, bool} = bool",
-    rule=lambda x: (UNKNOWN, UNKNOWN if x.extents is None else x.rank),
+    rule=_where_rule,
     any_rank=True,
     kernel=lambda x: np.argwhere(x).astype(np.int64, copy=False),
     vjp=no_gradient,

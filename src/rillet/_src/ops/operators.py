@@ -102,7 +102,9 @@ def _method(function: Binary, reflection: str) -> Callable[[Any, Any], Any]:
             except (TypeError, ValueError):
                 if hasattr(y, reflection) and not _is_data(y):
                     return NotImplemented  # another library's type may know what to do with a tensor
-                raise
+                if function is not add:
+                    raise
+                y = as_tensor(y)  # as in TensorFlow, a sum leaves a wrong dtype for the op to report
         return function(x, y)
 
     return method

@@ -166,12 +166,11 @@ def pointwise(
     rule: Callable[..., Dims | None] = broadcast_shape,
     symbolic: Formula | None = None,
     guard: Guard | None = None,
-    slow: bool = False,
 ) -> Op:
     """Define a pointwise op.
 
-    `formula` never sees a 16-bit float. `partials` is None if asking for a gradient is an error. `symbolic` is
-    the op on single extents. Large eager calls are compiled, unless `kernel` is a ufunc that is not `slow`.
+    `formula` never sees a 16-bit float. `partials` is None if asking for a gradient is an error.
+    `symbolic` is the op on single extents. Large eager calls are compiled, unless `kernel` is a ufunc.
     """
     on_arrays = rounded_once(formula) if kernel == "formula" else kernel
     broadcasts = rule is not same_shape and len(partials or ()) > 1
@@ -185,7 +184,7 @@ def pointwise(
         if symbolic is None
         else lambda *arrays: np.frompyfunc(symbolic, len(arrays), 1)(*arrays),
         lower=lower_formula(formula, guard),
-        native=_is_large_and_narrow if isinstance(kernel, np.ufunc) and not slow else is_large,
+        native=_is_large_and_narrow if isinstance(kernel, np.ufunc) else is_large,
         vjp=None if partials is None else vjp_from(partials, broadcasts),
         partials=partials,
     )

@@ -62,12 +62,12 @@ _log = either(elementary.log, np.log)
 Xlogy = pointwise(
     "Xlogy",
     binary("inexact"),
-    lambda x, y: choose(equal(x, 0), 0, x * _log(y)),
+    lambda x, y: choose(equal(x, 0), x, x * _log(y)),
     [lambda g, x, y, z: g * Log(y), lambda g, x, y, z: g * Xdivy(x, y)],
 )
 Xdivy: Op = pointwise(
     "Xdivy",
     binary("inexact"),
-    lambda x, y: choose(equal(x, 0), 0, x / y),
+    lambda x, y: choose(equal(x, 0), x, x / y),
     [lambda g, x, y, z: g / y, lambda g, x, y, z: g * Xdivy(x, -Square(y))],
 )
