@@ -17,7 +17,6 @@ from rillet._src.core.lowering import Combiner, Grid, Index, Lowering
 from rillet._src.core.op import Call, Op, no_gradient
 from rillet._src.core.scalar import Scalar, select, working_dtype
 from rillet._src.core.spec import Array, Spec
-from rillet._src.core.table import lookup
 from rillet._src.core.tensor import Tensor
 from rillet._src.ops import arithmetic, creation, logic, shapes, views
 
@@ -233,7 +232,7 @@ def _prod_vjp(call: Call, upstream: Tensor) -> list[Tensor | None]:
         apart & (count <= 2), logic.SelectV2(logic.Equal(count, 1), 1, partner), all_apart
     )
     others = converted(along(Prod, ordinary) / ordinary * others_apart, upstream.dtype)
-    return [reduced.aligned(upstream) * (lookup("Conj")(others) if x.dtype.is_complex else others), None]
+    return [reduced.aligned(upstream) * (arithmetic.Conj(others) if x.dtype.is_complex else others), None]
 
 
 def _reduction(name: str, types: str, **parts: typing.Any) -> Op:
