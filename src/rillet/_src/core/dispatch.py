@@ -123,7 +123,10 @@ def host_plan(op: Op, types: Sequence[Any], attrs: Attrs) -> Plan:
         dtype = types[0]
 
         def simple(tensors: Sequence[Any]) -> list[Tensor]:
-            result = thread.quietly(run, *[tensor._array for tensor in tensors])
+            if len(tensors) == 2:  # spelt out, this saves a seventh of a small `a + b`
+                result = thread.quietly(run, tensors[0]._array, tensors[1]._array)
+            else:
+                result = thread.quietly(run, *[tensor._array for tensor in tensors])
             return [
                 EagerTensor(result if type(result) is np.ndarray else np.asarray(result, dtype.numpy), dtype)
             ]
