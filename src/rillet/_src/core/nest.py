@@ -164,6 +164,24 @@ def _paths(node: _Node, prefix: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
         yield from _paths(child, (*prefix, key))
 
 
+def _up_to(node: _Node, value: Any) -> Iterator[Any]:
+    if node is None:
+        yield value
+        return
+    kind, _, static, children = node
+    own_kind = _plain_kind(type(value))
+    own_static, members = (None, ()) if own_kind is None else own_kind.split(value)
+    members = list(members)
+    if (
+        own_kind is None
+        or len(members) != len(children)
+        or (_MAPPING in (kind, own_kind) and (kind is not own_kind or static[0] != own_static[0]))
+    ):
+        raise ValueError(f"got {flatten_with_structure(value)[1]} in place of {_show(node)}")
+    for child, member in zip(children, members, strict=True):
+        yield from _up_to(child, member)
+
+
 class Structure:
     """A nest without its leaves. Equal structures rebuild equal nests, down to the order of dict keys."""
 
@@ -184,6 +202,10 @@ class Structure:
                 f"but the flat sequence has {len(leaves)}."
             )
         return _build(self._root, iter(leaves))
+
+    def flatten_up_to(self, value: Any) -> list[Any]:
+        """What `value` holds where this structure has leaves. Raises ValueError if it is nested otherwise."""
+        return list(_up_to(self._root, value))
 
     def paths(self) -> list[tuple[Any, ...]]:
         """For each leaf, the indices, keys and field names that lead to it."""

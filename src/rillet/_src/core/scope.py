@@ -36,6 +36,10 @@ class Trace:
     def variable_accessed(self, variable: Any) -> None:
         """Told before a variable is read or written."""
 
+    def initial_value(self, tensor: Tensor) -> EagerTensor:
+        """The value, now, for a variable that is created in this trace."""
+        return tensor._materialized()
+
 
 class Recorder:
     """Follows ops after they have been answered: a tape or a forward accumulator."""

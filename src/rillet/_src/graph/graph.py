@@ -138,6 +138,8 @@ class Graph(Trace):
         self.outputs: list[GraphTensor] = []
         self.variables: dict[int, Any] = {}
         """The variables used while tracing, by id."""
+        self.derived: dict[Any, Any] = {}
+        """What has been built from the finished graph, such as its executable. It dies with the graph."""
         self._stand_ins: dict[int, GraphTensor] = {}
         self._names: dict[str, int] = {}
 

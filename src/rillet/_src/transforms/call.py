@@ -1,0 +1,145 @@
+"""Calling a graph: as one node in a trace, compiled when eager, and in two compiled halves under a tape."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from rillet._src.core import dtypes
+from rillet._src.core.backend import Executable, backend
+from rillet._src.core.dims import UNKNOWN, BadInput, BadType, Dims
+from rillet._src.core.dispatch import dispatch
+from rillet._src.core.dtypes import DType
+from rillet._src.core.op import Call, Op
+from rillet._src.core.scope import Recorder, thread
+from rillet._src.core.spec import Array, Spec
+from rillet._src.core.tensor import EagerTensor, Tensor
+from rillet._src.graph.graph import Graph, replay
+from rillet._src.ops import creation
+from rillet._src.transforms.halves import Halves
+
+if TYPE_CHECKING:
+    from rillet._src.transforms.backprop import Gradient
+
+
+def call_graph(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Apply a finished graph to one tensor for each of `graph.inputs`."""
+    if thread.scope.trace is not None:
+        stateful = any(node.op.stateful for node in graph.nodes)
+        attrs = {"f": graph, "Tout": [tensor.dtype for tensor in graph.outputs]}
+        return dispatch(StatefulPartitionedCall if stateful else PartitionedCall, inputs, attrs)
+    following = [recorder for recorder in thread.scope.recorders if recorder.follows(inputs)]
+    return _run_recorded(graph, inputs, following) if following else _run(graph, inputs)
+
+
+def run_executable(executable: Executable, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    values = [tensor._materialized() for tensor in inputs]
+    arrays = executable.runner(values)(*[value._array for value in values])
+    return [EagerTensor(array, tensor.dtype) for array, tensor in zip(arrays, graph.outputs, strict=True)]
+
+
+def _run(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    if "executable" not in graph.derived:
+        graph.derived["executable"] = backend().compile_graph(graph)
+    return run_executable(graph.derived["executable"], graph, inputs)
+
+
+def _run_recorded(graph: Graph, inputs: Sequence[Tensor], following: Sequence[Recorder]) -> list[Tensor]:
+    watched = tuple([any(recorder.follows((tensor,)) for recorder in following) for tensor in inputs])
+    specs = [_refined(own._spec, given) for own, given in zip(graph.inputs, inputs, strict=True)]
+    key = "halves", watched, tuple(map(_layout, specs))
+    if key not in graph.derived:
+        try:
+            graph.derived[key] = Halves(graph, specs, watched)
+        except LookupError:
+            graph.derived[key] = None
+    halves = graph.derived[key]
+    if halves is None:
+        return replay(graph, inputs)  # op by op, a missing derivative matters only if backprop reaches it
+    outputs = _run(halves.forward, inputs)
+    for recorder in following:
+        recorder.record(_ForwardHalf, inputs, {"halves": halves}, outputs)
+    return outputs[: len(graph.outputs)]
+
+
+def _refined(declared: Spec, given: Tensor) -> Spec:
+    """An input with its rank or its variable's shape filled in: derivatives need them more than ops do."""
+    if declared.dtype is dtypes.resource:
+        return given._spec
+    if declared.extents is None:
+        return Spec(declared.dtype, (UNKNOWN,) * given._spec.rank)
+    return declared
+
+
+def _layout(spec: Spec) -> Dims | None:
+    return (spec.held or spec).extents
+
+
+def _backward_half(call: Call, *upstream: Tensor | None) -> list[Gradient | None]:
+    halves: Halves = call.attrs["halves"]
+    backward = halves.backward([at for at, seed in enumerate(upstream) if seed is not None], call.needs)
+    gradients: list[Gradient | None] = [None] * len(call.inputs)
+    if backward.reached:
+        known = [*call.inputs, *call.outputs]
+        seeds = [
+            creation.ZerosLike(call.outputs[at]) if (seed := upstream[at]) is None else seed
+            for at in backward.seeded
+        ]
+        saved = [known[halves.positions[id(tensor)]] for tensor in backward.graph.captured]
+        results = backward.structure.unflatten(call_graph(backward.graph, [*seeds, *saved]))
+        for at, gradient in zip(backward.reached, results, strict=True):
+            gradients[at] = gradient
+    return gradients
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class _RecordedOnly(Op):
+    """An op that only tapes see. No graph holds it, so it stays out of the table."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
+_ForwardHalf = _RecordedOnly("ForwardHalf", "->", vjp=_backward_half)
+
+
+def _rule(args: list[Spec], f: Any, Tout: Sequence[DType], **hints: Any) -> list[Spec]:
+    if not isinstance(f, Graph):
+        raise BadType(f"needs f to be a function's graph, got {f!r}")
+    for what, own, given in ("inputs", f.inputs, [a.dtype for a in args]), ("outputs", f.outputs, list(Tout)):
+        if (wanted := [tensor.dtype for tensor in own]) != given:
+            raise BadType(f"needs the {what} of {f.name}, of dtypes {wanted}, got {given}")
+    for declared, argument in zip(f.inputs, args, strict=True):
+        if not declared.shape.is_compatible_with(argument.shape):
+            raise BadInput(
+                f"needs {declared.name} of {f.name} of shape {declared.shape}, got {argument.shape}"
+            )
+    return [tensor._spec for tensor in f.outputs]
+
+
+def _kernel(args: list[Array], f: Graph, **hints: Any) -> list[Array]:
+    inputs = [EagerTensor(array, own.dtype) for array, own in zip(args, f.inputs, strict=True)]
+    return [tensor._materialized()._array for tensor in _run(f, inputs)]
+
+
+def _formula(args: list[Tensor], f: Graph, **hints: Any) -> list[Tensor]:
+    return call_graph(f, args) if thread.scope.trace is None else replay(f, args)
+
+
+def _call_op(name: str, stateful: bool) -> Op:
+    return Op(
+        name,
+        "args: Tin -> output: Tout; Tin: list(type); Tout: list(type); f: func; config: string = '';"
+        "config_proto: string = ''; executor_type: string = ''",
+        rule=_rule,
+        any_rank=True,
+        kernel=_kernel,
+        formula=_formula,
+        stateful=stateful,
+        callee="f",
+    )
+
+
+PartitionedCall = _call_op("PartitionedCall", stateful=False)
+StatefulPartitionedCall = _call_op("StatefulPartitionedCall", stateful=True)
