@@ -114,7 +114,7 @@ FITS = [
         (0, LN2),
         {"float32": 5, "float64": 11},
         # Small negative arguments land at the upper end. A bias there would build up in a repeated decay.
-        weight=lambda r: 1 + 8 * (r / LN2) ** 100,
+        weight=lambda r: mp.exp(-r) + 4 * (r / LN2) ** 100,
         first=1,
     ),
     Fit(
