@@ -74,7 +74,7 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "type": dtypes.as_dtype,
     "shape": TensorShape,
     "tensor": lambda value: value if isinstance(value, Tensor) else from_array(to_array(value)),
-    "func": lambda value: value,
+    "func": lambda value: getattr(value, "graph", value),  # a concrete function stands for its graph
 }
 
 
