@@ -147,11 +147,12 @@ for name in ["maximum", "minimum"]:
 for name in ["divide_no_nan", "multiply_no_nan"]:
     case(f"{name}_at_zero", BINARY[name], np.float32([0, 1, 2]), np.float32([0, 0, 3]))
 for name in ["floordiv", "floormod", "truncatediv", "truncatemod"]:
-    case(f"{name}_int64", public(name), integers(37, dtype=np.int64) << 40, nonzero(37, dtype=np.int64))
-    case(f"{name}_by_constant", lambda tf, x, f=public(name): [f(tf, x, 4), f(tf, x, -3)], integers(37))
-    case(f"{name}_nothing_by_zero", public(name), np.zeros(0, np.int32), np.int32(0))
-    bad(f"{name}_by_zero", public(name), integers(3), np.int32([1, 0, 2]))
-    bad(f"{name}_by_constant_zero", lambda tf, x, f=public(name): f(tf, x, 0), integers(3))
+    function = public(name)
+    case(f"{name}_int64", function, integers(37, dtype=np.int64) << 40, nonzero(37, dtype=np.int64))
+    case(f"{name}_by_constant", lambda tf, x, f=function: [f(tf, x, 4), f(tf, x, -3)], integers(37))
+    case(f"{name}_nothing_by_zero", function, np.zeros(0, np.int32), np.int32(0))
+    bad(f"{name}_by_zero", function, integers(3), np.int32([1, 0, 2]))
+    bad(f"{name}_by_constant_zero", lambda tf, x, f=function: f(tf, x, 0), integers(3))
 bad("Div_by_zero", raw("Div"), integers(3), np.int32(0))
 case("truncatemod_special", public("truncatemod"), *SPECIAL_PAIRS, differentiable=False)
 case("Mod", raw("Mod"), integers(37), nonzero(37))

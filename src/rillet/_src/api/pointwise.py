@@ -25,7 +25,8 @@ def _pair(x: Any, y: Any) -> tuple[Tensor, Tensor]:
 
 
 def _dividend(x: Any, y: Any) -> Any:
-    return operators.operand(x, y.dtype) if isinstance(y, Operand) else x
+    dtype = getattr(y, "dtype", None)
+    return operators.operand(x, dtype) if isinstance(dtype, dtypes.DType) else x
 
 
 # Arithmetic

@@ -67,7 +67,7 @@ _REAL, _FLOATING = "T: {realnumbertype}", "T: {floating}"
 Softsign = pointwise(
     "Softsign", _activation(_FLOATING), lambda x: x / (abs(x) + 1), [lambda g, x, y: SoftsignGrad(g, x)]
 )
-SoftsignGrad = _gradient(
+SoftsignGrad: Op = _gradient(
     "SoftsignGrad",
     "features",
     _FLOATING,
@@ -89,11 +89,11 @@ Relu = pointwise(
     [lambda g, x, y: ReluGrad(g, y)],
     kernel=lambda x: np.maximum(x, x.dtype.type(0)),
 )
-ReluGrad = _gradient("ReluGrad", "features", _REAL, lambda dy, x: choose(x > 0, dy, dy * 0))
+ReluGrad: Op = _gradient("ReluGrad", "features", _REAL, lambda dy, x: choose(x > 0, dy, dy * 0))
 Relu6 = pointwise(
     "Relu6", _activation(_REAL), lambda x: choose(x > 6, 6, _relu(x)), [lambda g, x, y: Relu6Grad(g, y)]
 )
-Relu6Grad = _gradient("Relu6Grad", "features", _REAL, lambda dy, x: choose((x > 0) & (x < 6), dy, dy * 0))
+Relu6Grad: Op = _gradient("Relu6Grad", "features", _REAL, lambda dy, x: choose((x > 0) & (x < 6), dy, dy * 0))
 
 _LEAKY = "alpha: float = 0.2; T: {floating} = float32"
 LeakyRelu = pointwise(
@@ -102,7 +102,7 @@ LeakyRelu = pointwise(
     lambda x, alpha: choose(x > 0, x, x * alpha),
     [lambda g, x, y, alpha: LeakyReluGrad(g, y if alpha >= 0 else x, alpha=alpha)],
 )
-LeakyReluGrad = _gradient(
+LeakyReluGrad: Op = _gradient(
     "LeakyReluGrad", "features", _LEAKY, lambda dy, x, alpha: choose(x > 0, dy, dy * alpha)
 )
 
@@ -116,7 +116,7 @@ def _negative_part_partial(g: Tensor, dy: Tensor, y: Tensor, z: Tensor) -> Tenso
 Elu = pointwise(
     "Elu", _activation(_FLOATING), lambda x: choose(x < 0, _expm1(x), x), [lambda g, x, y: EluGrad(g, y)]
 )
-EluGrad = _gradient(
+EluGrad: Op = _gradient(
     "EluGrad", "outputs", _FLOATING, lambda dy, y: choose(y < 0, dy * (y + 1), dy), _negative_part_partial
 )
 
@@ -128,7 +128,7 @@ Selu = pointwise(
     lambda x: choose(x < 0, _SELU_DEPTH * _expm1(x), _SELU_SCALE * x),
     [lambda g, x, y: SeluGrad(g, y)],
 )
-SeluGrad = _gradient(
+SeluGrad: Op = _gradient(
     "SeluGrad",
     "outputs",
     _FLOATING,

@@ -319,7 +319,7 @@ ClipByValue = pointwise(
     rule=_clip_rule,
 )
 Abs = pointwise("Abs", unary("floating, signed"), abs, [lambda g, x, y: g * Sign(x)], kernel=np.abs)
-Sign = pointwise(
+Sign: Op = pointwise(
     "Sign",
     unary("inexact, signed"),
     lambda x: select(x > 0, 1, select(x < 0, -1, x)),
@@ -346,7 +346,7 @@ Conj: Op = Op(
 
 
 def _conjugate(x: Tensor) -> Tensor:
-    return Conj(x) if x.dtype.is_complex else x  # type: ignore[no-any-return]
+    return Conj(x) if x.dtype.is_complex else x
 
 
 def _complex_abs_rule(x: Spec, Tout: DType) -> Dims | None:
