@@ -61,7 +61,7 @@ def floating(values):
 
 
 def backward(tf, case):
-    """A function from the inputs, then one upstream per floating output, to the floating inputs' gradients."""
+    """From the inputs, then one upstream per floating output, to the gradients of the floating inputs."""
 
     def gradients(*arguments):
         inputs, upstream = arguments[: len(case.inputs)], arguments[len(case.inputs) :]
