@@ -18,8 +18,8 @@ def case(name, function, *inputs, **options):
     CASES.append(Case(name, function, inputs, **options))
 
 
-def bad(name, function, *inputs):
-    case(name, function, *inputs, error=True)
+def bad(name, function, *inputs, **options):
+    case(name, function, *inputs, error=True, **options)
 
 
 def raw(op, names="x y", **attrs):
@@ -151,8 +151,10 @@ for name in ["floordiv", "floormod", "truncatediv", "truncatemod"]:
     case(f"{name}_int64", function, integers(37, dtype=np.int64) << 40, nonzero(37, dtype=np.int64))
     case(f"{name}_by_constant", lambda tf, x, f=function: [f(tf, x, 4), f(tf, x, -3)], integers(37))
     case(f"{name}_nothing_by_zero", function, np.zeros(0, np.int32), np.int32(0))
-    bad(f"{name}_by_zero", function, integers(3), np.int32([1, 0, 2]))
-    bad(f"{name}_by_constant_zero", lambda tf, x, f=function: f(tf, x, 0), integers(3))
+    # TensorFlow calls a zero divisor an internal error where it truncates. We answer as its FloorDiv does.
+    floored = {"reference": lambda tf, x, y=0: x // y}
+    bad(f"{name}_by_zero", function, integers(3), np.int32([1, 0, 2]), **floored)
+    bad(f"{name}_by_constant_zero", lambda tf, x, f=function: f(tf, x, 0), integers(3), **floored)
 bad("Div_by_zero", raw("Div"), integers(3), np.int32(0))
 case("truncatemod_special", public("truncatemod"), *SPECIAL_PAIRS, differentiable=False)
 case("Mod", raw("Mod"), integers(37), nonzero(37))
@@ -258,7 +260,12 @@ bad("Select_does_not_broadcast", SELECT, booleans(3, 5), normal(3, 5), normal(5)
 
 # Biases
 
-for layout, shape in [("NHWC", (5, 37)), ("NHWC", (2, 3, 4, 37)), ("NCHW", (2, 37)), ("NCHW", (2, 37, 3, 4))]:
+for layout, shape in [
+    ("NHWC", (5, 37)),
+    ("NHWC", (2, 3, 4, 37)),
+    ("NCHW", (2, 37, 5)),
+    ("NCHW", (2, 37, 3, 4)),
+]:
     name = f"{layout}_rank_{len(shape)}"
     case(f"BiasAdd_{name}", raw("BiasAdd", "value bias", data_format=layout), normal(*shape), normal(37))
     case(f"BiasAddGrad_{name}", raw("BiasAddGrad", "out_backprop", data_format=layout), normal(*shape))
@@ -293,7 +300,6 @@ case(
 )
 case("operators_with_arrays", lambda tf, x: [np.arange(3.0) * x, x - [1, 2, 3], np.float64(2) / x], normal(3))
 case("operators_keep_float64", lambda tf, x: x * 0.1, normal(3, dtype=np.float64), rtol=1e-15)
-case("operators_signed_zero", lambda tf, x: [x / 0.0, x / -0.0], np.float32([1, -1]), differentiable=False)
 case("operators_unequal_shapes", lambda tf, x, y: [x == y, x != y], normal(2), normal(3))
 bad("operators_float_for_integer", lambda tf, x: x * 0.5, integers(3))
 

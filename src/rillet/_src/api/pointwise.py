@@ -63,7 +63,8 @@ def multiply(x: Any, y: Any, name: str | None = None) -> Tensor:
 
 def multiply_no_nan(x: Any, y: Any, name: str | None = None) -> Tensor:
     """`x * y`, but 0 wherever `y` is 0, whatever `x` is."""
-    return _run(arithmetic.MulNoNan, x, y)
+    x = as_tensor(x)
+    return _run(arithmetic.MulNoNan, x, as_tensor(y, x.dtype))
 
 
 def divide(x: Any, y: Any, name: str | None = None) -> Tensor:

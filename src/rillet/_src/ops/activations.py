@@ -15,9 +15,10 @@ from rillet._src.core.scalar import Scalar
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.table import lookup
 from rillet._src.core.tensor import Tensor
-from rillet._src.ops.arithmetic import OUTPUT_GRADIENT, Sign, zero_partial
+from rillet._src.ops.arithmetic import OUTPUT_GRADIENT, Minimum, Sign, zero_partial
 from rillet._src.ops.logic import SelectV2
-from rillet._src.ops.pointwise import Formula, choose, either, pointwise, same_shape, unary
+from rillet._src.ops.pointwise import Formula, choose, either, is_large, pointwise, same_shape, unary
+from rillet._src.ops.transcendental import Exp
 
 _exp = either(elementary.exp, np.exp)
 _expm1 = either(elementary.expm1, np.expm1)
@@ -109,14 +110,19 @@ LeakyReluGrad: Op = _gradient(
 # Smooth rectifiers
 
 
+def _decay(x: Tensor) -> Tensor:
+    """The slope of Elu. The output plus 1 would lose it far below 0."""
+    return Exp(Minimum(x, 0))  # type: ignore[no-any-return]
+
+
 def _negative_part_partial(g: Tensor, dy: Tensor, y: Tensor, z: Tensor) -> Tensor:
     return SelectV2(y < 0, g * dy, 0)  # type: ignore[no-any-return]
 
 
 Elu = pointwise(
-    "Elu", _activation(_FLOATING), lambda x: choose(x < 0, _expm1(x), x), [lambda g, x, y: EluGrad(g, y)]
+    "Elu", _activation(_FLOATING), lambda x: choose(x < 0, _expm1(x), x), [lambda g, x, y: g * _decay(x)]
 )
-EluGrad: Op = _gradient(
+EluGrad = _gradient(
     "EluGrad", "outputs", _FLOATING, lambda dy, y: choose(y < 0, dy * (y + 1), dy), _negative_part_partial
 )
 
@@ -126,9 +132,9 @@ Selu = pointwise(
     "Selu",
     _activation(_FLOATING),
     lambda x: choose(x < 0, _SELU_DEPTH * _expm1(x), _SELU_SCALE * x),
-    [lambda g, x, y: SeluGrad(g, y)],
+    [lambda g, x, y: g * SelectV2(x >= 0, _SELU_SCALE, _SELU_DEPTH * _decay(x))],
 )
-SeluGrad: Op = _gradient(
+SeluGrad = _gradient(
     "SeluGrad",
     "outputs",
     _FLOATING,
@@ -192,6 +198,7 @@ BiasAdd: Op = Op(
     any_rank=True,
     kernel=_bias_add_kernel,
     lower=_bias_add_lower,
+    native=is_large,
     vjp=lambda call, g: [g, BiasAddGrad(g, **call.attrs) if call.needs[1] else None],
     linear=True,
 )

@@ -10,7 +10,7 @@ import numpy as np
 from rillet._src.core import elementary
 from rillet._src.core.op import Op
 from rillet._src.core.tensor import Tensor
-from rillet._src.ops.arithmetic import Sqrt, Square
+from rillet._src.ops.arithmetic import Cast, Sqrt, Square
 from rillet._src.ops.pointwise import Formula, binary, choose, either, equal, pointwise, unary
 
 
@@ -69,5 +69,8 @@ Xdivy: Op = pointwise(
     "Xdivy",
     binary("inexact"),
     lambda x, y: choose(equal(x, 0), x, x / y),
-    [lambda g, x, y, z: g / y, lambda g, x, y, z: g * Xdivy(x, -Square(y))],
+    [
+        lambda g, x, y, z: g * Xdivy(Cast(x != 0, DstT=x.dtype), y),
+        lambda g, x, y, z: g * Xdivy(x, -Square(y)),
+    ],
 )
