@@ -66,7 +66,9 @@ def test_outputs_keep_their_nest():
         assert values(result) == {"b": (3, None), "a": [1, 2.5, [1], [1], 3, ()], "c": None}
         assert list(result) == ["b", "a", "c"]
         assert isinstance(result["a"][2], tf.Tensor)
-    assert tf.function(lambda: None)() is None
+    for nested in None, (1, 2), [1, 2], Pair(1, 2), {"b": 1, "a": 2}, (1, []), {}:
+        returns = tf.function(lambda: nested)  # noqa: B023
+        assert [repr(values(returns())) for _ in range(2)] == [repr(nested)] * 2
     with pytest.raises(TypeError, match="returned a object"):
         tf.function(object)()
 
@@ -308,8 +310,8 @@ def test_an_outer_tape_differentiates_to_third_order(shape):
                 b.watch(x)
                 with tf.GradientTape() as c:
                     y = f(x)
-                first = c.gradient(y, v)
-            second = b.gradient(first * y, x)
+                first = c.gradient(y, v) * y
+            second = b.gradient(first, x)
         return [y, first, second, *a.gradient(second, [x, v, captured])]
 
     compiled = derivatives(tf.function(body, input_signature=[tf.TensorSpec(shape)]))
@@ -342,13 +344,13 @@ def test_an_outer_tape_keeps_none_and_slices():
 
 
 def test_partitioned_call_as_a_raw_op():
-    graph = tf.function(lambda x: x * x).get_concrete_function(tf.TensorSpec([])).graph
+    square = tf.function(lambda x: x * x).get_concrete_function(tf.TensorSpec([]))
     x = tf.constant(3.0)
-    assert values(tf.raw_ops.PartitionedCall(args=[x], Tout=[tf.float32], f=graph)) == [9]
+    assert values(tf.raw_ops.PartitionedCall(args=[x], Tout=[tf.float32], f=square)) == [9]
     with tf.GradientTape() as tape:
         tape.watch(x)
-        (y,) = tf.raw_ops.StatefulPartitionedCall(args=[x], Tout=[tf.float32], f=graph)
+        (y,) = tf.raw_ops.StatefulPartitionedCall(args=[x], Tout=[tf.float32], f=square)
     assert float(tape.gradient(y, x)) == 6
     for args in [x, x], [tf.constant(3)], [tf.ones([2])]:
         with pytest.raises(tf.errors.InvalidArgumentError):
-            tf.raw_ops.PartitionedCall(args=args, Tout=[tf.float32], f=graph)
+            tf.raw_ops.PartitionedCall(args=args, Tout=[tf.float32], f=square)

@@ -18,7 +18,8 @@ Gradient: TypeAlias = Tensor | IndexedSlices
 _Entry: TypeAlias = tuple[Op, Sequence[Tensor], Attrs, Sequence[Tensor]]
 
 DIFFERENTIABLE = frozenset(
-    map(dtypes.as_dtype, "float16 bfloat16 float32 float64 complex64 complex128 resource variant".split())
+    {dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128}
+    | {dtypes.resource, dtypes.variant}
 )
 
 
@@ -60,7 +61,7 @@ class Record(Recorder):
     def backward(
         self, seeds: Sequence[tuple[Tensor, Gradient]], sources: Sequence[Tensor], *, consume: bool
     ) -> list[Gradient | None]:
-        """Each source's gradient, from (target, its gradient) pairs. `consume` frees the record on the way."""
+        """Each source's gradient, from (target, its gradient) pairs. `consume` frees the record meanwhile."""
         steps = self._steps_from(sources)
         if consume:
             self.clear()

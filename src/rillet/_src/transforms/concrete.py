@@ -125,8 +125,19 @@ class _Results:
             leaves.insert(at, None)
         return self._structure.unflatten(leaves)
 
-    def from_arrays(self, arrays: Sequence[Array]) -> Any:
-        return self.from_tensors(map(EagerTensor, arrays, self._types))
+    @functools.cached_property
+    def from_arrays(self) -> Callable[[Sequence[Array]], Any]:
+        """The same from arrays. Flat containers, such as a signature's dict, take a shorter way."""
+        types, paths = self._types, self._structure.paths()
+        if types and not self._gaps and all(len(path) == 1 for path in paths):
+            template = self._structure.unflatten(range(len(types)))
+            cls = type(template)
+            if cls is dict and len(template) == len(types):
+                entries = [(key, at, types[at]) for key, at in template.items()]
+                return lambda arrays: {key: EagerTensor(arrays[at], dtype) for key, at, dtype in entries}
+            if cls in (tuple, list) and len(template) == len(types):
+                return lambda arrays: cls(map(EagerTensor, arrays, types))
+        return lambda arrays: self.from_tensors(map(EagerTensor, arrays, types))
 
 
 class ConcreteFunction(GraphCallable):

@@ -242,7 +242,7 @@ def _check_input_signature(input_signature: Any) -> None:
 def function(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Function: ...
 @overload
 def function(func: None = None, *args: Any, **kwargs: Any) -> Callable[[Callable[..., Any]], Function]: ...
-def function(  # type: ignore[misc]
+def function(
     func: Callable[..., Any] | None = None,
     input_signature: Sequence[Any] | None = None,
     autograph: bool = True,
