@@ -147,4 +147,6 @@ def _expand(op: Op, attrs: Attrs, tensors: Sequence[Tensor]) -> list[Tensor]:
         types = ", ".join(tensor.dtype.name for tensor in tensors)
         raise errors.UnimplementedError(None, None, f"{op.name}: there is no kernel for inputs of {types}.")
     with tracing(None):
-        return apply(op, op.formula, tensors, attrs)
+        results = apply(op, op.formula, tensors, attrs)
+    # A formula may hand back an input, and a tape must be able to tell the two apart.
+    return [EagerTensor(result._materialized()._array, result.dtype) for result in results]
