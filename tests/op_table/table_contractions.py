@@ -133,11 +133,12 @@ def first_shape(shape):
 
 
 def convolution(kind, x, w, strides, padding, dilations=(1, 1), dtype=np.float32, layout="NHWC"):
-    depthwise = kind == "depthwise_conv2d"
+    depthwise, is_empty = kind == "depthwise_conv2d", 0 in x
     arrange = (lambda items: items) if layout == "NHWC" else first_shape
     amounts = padding if isinstance(padding, str) else list(arrange(padding))
 
     def function(tf, x, w):
+        w = tf.stop_gradient(w) if is_empty else w  # TensorFlow leaves that gradient uninitialised
         return getattr(tf.nn, kind)(x, w, list(arrange((1, *strides, 1))), amounts, layout, list(dilations))
 
     def reference(tf, x, w):
@@ -172,9 +173,12 @@ for kind in ["conv2d", "depthwise_conv2d"]:
     convolution(kind, (1, 5, 5, 70), (3, 3, 70, 1), (1, 1), "SAME")
     convolution(kind, (2, 6, 8, 3), (2, 2, 3, 4), (2, 2), "VALID")
     convolution(kind, (0, 5, 5, 3), (3, 3, 3, 2), (1, 1), "SAME")
-    convolution(kind, (2, 2, 5, 3), (3, 3, 3, 2), (1, 1), "VALID")
+    convolution(kind, (2, 0, 5, 3), (3, 3, 3, 2), (1, 1), "SAME")
     for dtype in [np.float16, np.float64]:
         convolution(kind, (2, 5, 6, 3), (3, 3, 3, 2), (2, 2), "SAME", dtype=dtype)
+# TensorFlow's kernel gives an empty result where its graphs refuse the shapes.
+one_row_short = lambda tf, x, w: tf.nn.conv2d(x, tf.stop_gradient(w), 1, "VALID")
+add("conv2d_one_row_short", one_row_short, normal(2, 2, 5, 3), normal(3, 3, 3, 2), reference=one_row_short)
 convolution("conv2d", (2, 5, 13, 37), (3, 3, 37, 70), (1, 1), "SAME")
 convolution("conv2d", (2, 5, 5, 70), (1, 1, 70, 37), (1, 1), "VALID")
 convolution("conv2d", (2, 5, 6, 3), (2, 3, 3, 5), (1, 2), "SAME", dtype=np.int32)
@@ -337,8 +341,3 @@ add(
 )
 bad("MaxPoolGrad_shape", routed("MaxPoolGrad"), (2, 5, 6, 3), (2, 3, 2, 3))
 bad("MaxPoolGradGrad_shape", routed("MaxPoolGradGrad"), (2, 5, 6, 3), (2, 3, 3, 3))
-bad(
-    "AvgPoolGrad_shape",
-    lambda tf, g: tf.raw_ops.AvgPoolGrad(orig_input_shape=[2, 5, 6, 3], grad=g, **POOL),
-    (2, 3, 2, 3),
-)

@@ -154,7 +154,7 @@ def check_traced(real_tf, case, build, arrays, expected, blur):
 
 def check_graph_def(real_tf, case, function, arrays, expected):
     if case.reference:
-        pytest.skip("TensorFlow's CPU kernels cannot run this graph")
+        pytest.skip("TensorFlow cannot run this graph on a CPU")
     graph = trace(rillet, function, arrays, known_dimensions).graph
     v1 = real_tf.compat.v1
     config = v1.ConfigProto()

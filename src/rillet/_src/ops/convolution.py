@@ -63,10 +63,12 @@ class _Convolution:
     ) -> Grid:
         dims, outer = windows.present(axes)
         extents, inner = windows.present(summed)
-        (a, at_a), (b, at_b) = (
-            (left[0], lambda i, j: left[1](outer(i), inner(j))),
-            (right[0], lambda i, j: right[1](outer(i), inner(j))),
-        )
+
+        def completed(factor: Factor) -> Factor:
+            grid, place = factor
+            return grid, lambda i, j: place(outer(i), inner(j))
+
+        (a, at_a), (b, at_b) = completed(left), completed(right)
         if not self.is_channelwise:
             return L.contract(dims, extents, (a, at_a), (b, at_b))
 

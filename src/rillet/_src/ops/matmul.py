@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from rillet._src.core import dtypes
 from rillet._src.core.convert import as_tensor
 from rillet._src.core.dims import UNKNOWN, BadInput, Dim, Dims, broadcast, differ, equal, merge, product, show
@@ -79,12 +77,17 @@ def _gradients(call: Call, upstream: Tensor, swap_a: bool, swap_b: bool, multipl
     ]
 
 
-def _plain(a: Tensor, b: Tensor, swap_a: bool, swap_b: bool) -> Any:
-    return MatMul(a, b, transpose_a=swap_a, transpose_b=swap_b)
+def _plain(a: Tensor, b: Tensor, swap_a: bool, swap_b: bool) -> Tensor:
+    # A call with no attributes is the quickest to dispatch.
+    result: Tensor = (
+        MatMul(a, b, transpose_a=swap_a, transpose_b=swap_b) if swap_a or swap_b else MatMul(a, b)
+    )
+    return result
 
 
-def _batched(a: Tensor, b: Tensor, swap_a: bool, swap_b: bool) -> Any:
-    return BatchMatMulV2(a, b, adj_x=swap_a, adj_y=swap_b)
+def _batched(a: Tensor, b: Tensor, swap_a: bool, swap_b: bool) -> Tensor:
+    result: Tensor = BatchMatMulV2(a, b, adj_x=swap_a, adj_y=swap_b)
+    return result
 
 
 def _plain_vjp(call: Call, upstream: Tensor) -> list[Tensor | None]:
@@ -125,9 +128,12 @@ def _broadcast_rule(x: Spec, y: Spec, adj_x: bool, adj_y: bool, **hints: Any) ->
     return (*broadcast(x.dims[:-2], y.dims[:-2]), *matrix)
 
 
+def _adjoint(matrices: Array) -> Array:
+    return matrices.mT.conj() if matrices.dtype.kind == "c" else matrices.mT
+
+
 def _batched_kernel(x: Array, y: Array, adj_x: bool, adj_y: bool, **hints: bool) -> Array:
-    adjoint = lambda matrix: matrix.mT.conj() if matrix.dtype.kind == "c" else matrix.mT
-    return _multiply(adjoint(x) if adj_x else x, adjoint(y) if adj_y else y)
+    return _multiply(_adjoint(x) if adj_x else x, _adjoint(y) if adj_y else y)
 
 
 def _batched_vjp(call: Call, upstream: Tensor) -> list[Tensor | None]:
@@ -226,15 +232,12 @@ def matmul(
     widens = output_type is not None and not (left.dtype is right.dtype is output_type)
     is_complex = left.dtype.is_complex or right.dtype.is_complex
     swap_a, swap_b = bool(transpose_a or adjoint_a), bool(transpose_b or adjoint_b)
-    result: Tensor
     if ranks == (2, 2) and not widens and not (is_complex and (adjoint_a or adjoint_b)):
-        result = _plain(left, right, swap_a, swap_b) if swap_a or swap_b else MatMul(left, right)
-        return result
+        return _plain(left, right, swap_a, swap_b)
     if is_complex:  # the batched ops conjugate whatever they swap
         left, right = transposed(left) if transpose_a else left, transposed(right) if transpose_b else right
         swap_a, swap_b = bool(adjoint_a), bool(adjoint_b)
-    if widens:
-        result = BatchMatMulV3(left, right, Tout=output_type, adj_x=swap_a, adj_y=swap_b)
-    else:
-        result = _batched(left, right, swap_a, swap_b)
+    if not widens:
+        return _batched(left, right, swap_a, swap_b)
+    result: Tensor = BatchMatMulV3(left, right, Tout=output_type, adj_x=swap_a, adj_y=swap_b)
     return result
