@@ -51,7 +51,8 @@ for name in ("softmax", "log_softmax"):
 def fused(version="V3", **attrs):
     def function(tf, x, scale, offset, mean, variance):
         op = getattr(tf.raw_ops, f"FusedBatchNorm{version}")
-        return op(x=x, scale=scale, offset=offset, mean=mean, variance=variance, **attrs)[:5]
+        outputs = op(x=x, scale=scale, offset=offset, mean=mean, variance=variance, **attrs)
+        return outputs[: 5 if attrs.get("is_training", True) else 3]  # TensorFlow leaves the rest unset
 
     return function
 
@@ -109,7 +110,7 @@ CASES += [
     Case("dense-vector", dense_of_scores(), [uniform(4), normal(4)]),
     Case("dense-sequence", dense_of_scores(), [uniform(2, 3, 4), normal(2, 3, 4)]),
     Case("dense-inner-axis", dense_of_scores(1), [uniform(2, 3, 4, 5), normal(2, 3, 4, 5)]),
-    Case("dense-shared-labels", dense_of_scores(), [uniform(1, 4), normal(3, 4)]),
+    Case("dense-shared-labels", lambda tf, x: dense(tf, LABELS[:1], x), [normal(3, 5)]),
     Case("dense-half", dense, [distributions(3, 4, dtype=np.float16), normal(3, 4, dtype=np.float16)]),
     Case("dense-integer-labels", dense, [np.eye(3, dtype=np.int32), 1000 * normal(3, 3)]),
     Case("dense-no-rows", dense, [uniform(0, 3), normal(0, 3)]),

@@ -32,7 +32,14 @@ def layouts(name, sample, **tolerances):
         ("of-nothing", (0, 3), 0, False),
         ("to-nothing", (0, 3), 1, False),
     ]:
-        yield Case(f"{name}-{label}", call(name, axis, keepdims), [sample(*shape)], **tolerances)
+        smooth = (name, label) != ("reduce_logsumexp", "of-nothing")  # the logarithm of zero
+        yield Case(
+            f"{name}-{label}",
+            call(name, axis, keepdims),
+            [sample(*shape)],
+            differentiable=smooth,
+            **tolerances,
+        )
     for keepdims in (False, True):
         inputs = [sample(3, 4, 5), np.array([-1, 0], np.int64)]
         yield Case(f"{name}-fed-axes-{keepdims}", call(name, keepdims=keepdims), inputs, **tolerances)
@@ -120,9 +127,7 @@ CASES += [
     ),
     Case("logsumexp-far-out", call("reduce_logsumexp", 1), [floats([1000, 999], [-1000, -INF])]),
     Case("logsumexp-special", call("reduce_logsumexp", 1), [SPECIAL], differentiable=False),
-    Case(
-        "raw-sum", lambda tf, x: tf.raw_ops.Sum(input=x, axis=[[0], [2]], keep_dims=True), [normal(2, 3, 4)]
-    ),
+    Case("raw-sum", lambda tf, x: tf.raw_ops.Sum(input=x, axis=[0, 2], keep_dims=True), [normal(2, 3, 4)]),
     Case("assert-holds", asserting, [uniform(5)]),
     Case("assert-fails", asserting, [normal(5)], error=True),
     Case(

@@ -65,7 +65,7 @@ def silu(features: Any, beta: Any = 1.0) -> Tensor:
     wide = widened(x)
     unscaled = isinstance(beta, int | float) and beta == 1
     gate = wide if unscaled else wide * converted(as_tensor(beta, hint=wide.dtype), wide.dtype)
-    return converted(wide * transcendental.Sigmoid(gate), x.dtype)
+    return converted(wide * activations.Sigmoid(gate), x.dtype)
 
 
 def gelu(features: Any, approximate: bool = False, name: str | None = None) -> Tensor:
@@ -75,7 +75,7 @@ def gelu(features: Any, approximate: bool = False, name: str | None = None) -> T
         raise ValueError(f"gelu needs floating-point features, got {given.dtype.name}.")
     x = widened(given)
     if approximate:
-        gate = 1 + transcendental.Tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))
+        gate = 1 + activations.Tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))
     else:
         gate = transcendental.Erfc(x * -math.sqrt(0.5))
     return converted(0.5 * x * gate, given.dtype)
@@ -145,7 +145,7 @@ def log_softmax(logits: Any, axis: Any = None, name: str | None = None) -> Tenso
 def moments(
     x: Any, axes: Any, shift: Any = None, keepdims: bool = False, name: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The mean and the variance along `axes`. `shift` is a hint for accuracy: the mean itself serves as that."""
+    """The mean and the variance along `axes`. The mean serves in place of the accuracy hint `shift`."""
     given = as_tensor(x)
     wide = widened(given)
     mean = reduce_mean(wide, axes, keepdims=True)
@@ -233,7 +233,7 @@ def softmax_cross_entropy_with_logits(
 
 
 def sparse_softmax_cross_entropy_with_logits(labels: Any, logits: Any, name: str | None = None) -> Tensor:
-    """Minus the logarithm of the probability that `softmax(logits)` gives to each class number in `labels`."""
+    """Minus the log of the probability that `softmax(logits)` gives to each class number in `labels`."""
     x, classes = _logits(logits), as_tensor(labels, hint=dtypes.int32)
     if not classes.shape.is_compatible_with(x.shape[:-1]):
         raise ValueError(

@@ -9,7 +9,7 @@ import numpy as np
 from rillet._src.core import dtypes
 from rillet._src.core.convert import as_tensor
 from rillet._src.core.op import Op
-from rillet._src.core.tensor import Operand, Tensor
+from rillet._src.core.tensor import Tensor
 from rillet._src.ops import arithmetic, creation, logic, reductions, shapes, transcendental, views
 
 
@@ -122,17 +122,13 @@ def reduce_std(
     return reductions.converted(arithmetic.Sqrt(_wide_variance(x, axis, keepdims)), x.dtype.real_dtype)
 
 
-def _search(op: Op, x: Any, axis: Any, output_type: Any) -> Tensor:
-    if not isinstance(axis, int | np.integer | np.ndarray | Operand | None):
-        raise TypeError(f"{op.name} needs axis to be an integer, got {axis!r}.")
-    return as_tensor(op(x, 0 if axis is None else axis, output_type=output_type))
-
-
 def argmax(input: Any, axis: Any = None, output_type: Any = dtypes.int64, name: str | None = None) -> Tensor:
     """The position of the first largest element along `axis` (by default 0). NaNs are passed over."""
-    return _search(reductions.ArgMax, input, axis, output_type)
+    if isinstance(axis, list | tuple):
+        raise TypeError(f"argmax needs one axis, got {axis!r}.")
+    return as_tensor(reductions.ArgMax(input, 0 if axis is None else axis, output_type=output_type))
 
 
 def argmin(input: Any, axis: Any = None, output_type: Any = dtypes.int64, name: str | None = None) -> Tensor:
     """The position of the first smallest element along `axis` (by default 0). NaNs are passed over."""
-    return _search(reductions.ArgMin, input, axis, output_type)
+    return as_tensor(reductions.ArgMin(input, 0 if axis is None else axis, output_type=output_type))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from rillet._src.core import elementary, errors
+from rillet._src.core.convert import as_tensor
 from rillet._src.core.dims import BadInput, Dims, broadcast, equal, is_static, merge, show
 from rillet._src.core.lowering import Grid, Index, Lowering
 from rillet._src.core.op import Call, Op
@@ -43,7 +44,7 @@ def _broadcast_logits(features: Tensor, labels: Tensor) -> Tensor:
     extents = features._spec.extents
     if is_static(extents) and extents == labels._spec.extents:
         return features
-    return features + creation.ZerosLike(labels)
+    return features + as_tensor(creation.ZerosLike(labels))
 
 
 def _dense(features: Tensor, labels: Tensor) -> list[Tensor]:
@@ -105,7 +106,10 @@ def _report_label(labels: Array, classes: Array) -> None:
 def _lower_sparse(L: Lowering, features: Grid, labels: Grid) -> list[Grid]:
     """Written for the compiler directly, as no formula can refuse a label."""
     rows, classes = dims = L.outputs[1].dims
-    limit = lambda index: L.number(classes, labels.dtype)
+
+    def limit(index: Index) -> Scalar:
+        return L.number(classes, labels.dtype)
+
     L.check(
         (rows,),
         lambda i: (labels[i] < 0) | (labels[i] >= limit(i)),
@@ -117,7 +121,10 @@ def _lower_sparse(L: Lowering, features: Grid, labels: Grid) -> list[Grid]:
         return labels[index[:1]].equal(L.number(index[1], labels.dtype))
 
     peak = L.reduce("max", (rows,), (classes,), lambda i, j: features[i + j].widened())
-    shifted = lambda index: features[index].widened() - peak[index[:1]]
+
+    def shifted(index: Index) -> Scalar:
+        return features[index].widened() - peak[index[:1]]
+
     weights = L.map(dims, lambda index: elementary.exp(shifted(index)))
     total = L.reduce("add", (rows,), (classes,), lambda i, j: weights[i + j])
     chosen = L.reduce("add", (rows,), (classes,), lambda i, j: select(is_label(i + j), shifted(i + j), 0))

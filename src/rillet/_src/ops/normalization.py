@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ def row_sum(x: Tensor) -> Tensor:
 def shifted(logits: Tensor) -> Tensor:
     """Each row less its largest element, so that no exponential overflows."""
     wide = reductions.widened(logits)
-    return wide - reductions.Max(wide, -1, keep_dims=True)
+    return wide - as_tensor(reductions.Max(wide, -1, keep_dims=True))
 
 
 def _rows_rule(logits: Spec) -> Dims:
@@ -103,11 +102,11 @@ def _batch_norm_rule(
 
 
 def _unbiased(variance: Tensor, x: Tensor, axes: list[int]) -> Tensor:
-    count: Any = math.prod(shapes.extent(x, axis) for axis in axes)  # type: ignore[misc]
+    count: int | Tensor = math.prod(shapes.extent(x, axis) for axis in axes)
     if not isinstance(count, Tensor):
         return variance * (count / max(count - 1, 1))
     count = reductions.converted(count, variance.dtype)
-    return variance * (count / arithmetic.Maximum(count - 1, 1))
+    return variance * (count / as_tensor(arithmetic.Maximum(count - 1, 1)))
 
 
 def _batch_norm(
@@ -120,7 +119,10 @@ def _batch_norm(
 ) -> list[Tensor]:
     rank = x.shape.rank or len(data_format)
     channel_axis = 1 if data_format.startswith("NC") else rank - 1
-    per_channel = lambda v: views.Reshape(v, [-1] + [1] * (rank - 2)) if channel_axis == 1 else v
+
+    def per_channel(vector: Tensor) -> Tensor:
+        return views.Reshape(vector, [-1] + [1] * (rank - 2)) if channel_axis == 1 else vector
+
     wide, scale, offset, *running = map(reductions.widened, (x, *vectors))
     # As in TensorFlow, no gradient flows into the given statistics or out of the returned ones.
     running = [views.StopGradient(statistic) for statistic in running]

@@ -60,6 +60,8 @@ def _reduced_dims(x: Spec, axes: Spec, keep_dims: bool) -> Dims | None:
 
 # Kernels
 
+_add: Callable[..., Array] = np.add.reduce
+
 
 def _is_half(x: Array) -> bool:
     return x.itemsize == 2 and x.dtype.kind not in "iu"
@@ -72,12 +74,12 @@ def _bound(dtype: DType, highest: bool) -> float:
     return highest if dtype.is_bool else int(dtype.max if highest else dtype.min)
 
 
-def _total(x: Array, axis: tuple[int, ...], keep_dims: bool) -> typing.Any:
+def _total(x: Array, axis: tuple[int, ...], keep_dims: bool) -> Array:
     """The sum, in a dtype that may be wider than that of `x`."""
     dtype = np.dtype(np.float32) if _is_half(x) else x.dtype
     if x.size > _SHORT_SUM and dtype.kind in "fc" and math.prod([x.shape[a] for a in axis]) > _SHORT_SUM:
         dtype = np.promote_types(dtype, np.float64)
-    return np.add.reduce(x, axis, dtype, None, keep_dims)
+    return _add(x, axis, dtype, keepdims=keep_dims)
 
 
 def _sum(x: Array, axes: Array, keep_dims: bool) -> Array:
@@ -89,19 +91,19 @@ def _mean(x: Array, axes: Array, keep_dims: bool) -> Array:
     count = math.prod([x.shape[a] for a in axis])
     if x.dtype.kind not in "iu":
         return np.asarray(_total(x, axis, keep_dims) / count, x.dtype)
-    total = np.add.reduce(x, axis, f"{x.dtype.kind}8", None, keep_dims)
+    total = _add(x, axis, f"{x.dtype.kind}8", keepdims=keep_dims)
     count = max(count, 1)
     return np.asarray((total - np.fmod(total, count)) // count).astype(x.dtype)  # towards zero
 
 
-def _by_ufunc(ufunc: np.ufunc) -> Callable[..., Array]:
+def _by_ufunc(ufunc: typing.Any) -> Callable[..., Array]:
     def kernel(x: Array, axes: Array, keep_dims: bool) -> Array:
         axis = tuple(axes.ravel().tolist())
         dtype = np.float32 if _is_half(x) else x.dtype
         if x.size or ufunc.identity is not None:
-            return np.asarray(ufunc.reduce(x, axis, dtype, None, keep_dims), x.dtype)
+            return np.asarray(ufunc.reduce(x, axis, dtype, keepdims=keep_dims), x.dtype)
         start = _bound(dtypes.from_numpy(x.dtype), highest=ufunc is np.minimum)
-        return np.asarray(ufunc.reduce(x, axis, dtype, None, keep_dims, start), x.dtype)
+        return np.asarray(ufunc.reduce(x, axis, dtype, keepdims=keep_dims, initial=start), x.dtype)
 
     return kernel
 
@@ -167,7 +169,7 @@ class _Reduced:
     @functools.cached_property
     def _mask(self) -> Tensor:
         """For each axis of the input, whether it is reduced."""
-        rank = shapes.Rank(self.x)
+        rank = shapes.rank_of(self.x)
         axes = views.Reshape(converted(self.axes, dtypes.int32), [-1, 1])
         matches = logic.Equal(logic.SelectV2(axes < 0, axes + rank, axes), creation.Range(0, rank, 1))
         return as_tensor(Any(matches, 0))
@@ -187,13 +189,15 @@ class _Reduced:
         return as_tensor(views.BroadcastTo(self.aligned(y), shapes.shape_of(self.x)))
 
     def count(self, dtype: DType) -> Tensor:
-        """How many elements go into each result."""
+        """How many elements go into each result, or 1 for none."""
         count: typing.Any
         if self._positions is None:
             count = Prod(logic.SelectV2(self._mask, shapes.shape_of(self.x), 1), 0)
         else:
-            count = math.prod(shapes.extent(self.x, axis) for axis in self._positions)  # type: ignore[misc]
-        return converted(count, dtype) if isinstance(count, Tensor) else as_tensor(count, dtype)
+            count = math.prod(shapes.extent(self.x, axis) for axis in self._positions)
+        if isinstance(count, Tensor):
+            return converted(arithmetic.Maximum(count, 1), dtype)
+        return as_tensor(max(count, 1), dtype)
 
 
 def _sum_vjp(call: Call, upstream: Tensor) -> list[Tensor | None]:
@@ -208,8 +212,8 @@ def _mean_vjp(call: Call, upstream: Tensor) -> list[Tensor | None]:
 def _extreme_vjp(call: Call, upstream: Tensor) -> list[Tensor | None]:
     reduced, wide = _Reduced(call), widened(upstream)
     chosen = converted(logic.Equal(reduced.x, reduced.aligned(call.outputs[0])), wide.dtype)
-    share = reduced.aligned(wide) / Sum(chosen, reduced.axes, keep_dims=True)
-    return [converted(chosen * share, upstream.dtype), None]
+    share = chosen / Sum(chosen, reduced.axes, keep_dims=True)
+    return [converted(share * reduced.aligned(wide), upstream.dtype), None]
 
 
 def _prod_vjp(call: Call, upstream: Tensor) -> list[Tensor | None]:
@@ -220,7 +224,10 @@ def _prod_vjp(call: Call, upstream: Tensor) -> list[Tensor | None]:
     """
     reduced = _Reduced(call)
     x = converted(reduced.x, dtypes.complex128 if upstream.dtype.is_complex else dtypes.float64)
-    along = lambda op, terms: op(terms, reduced.axes, keep_dims=True)
+
+    def along(op: Op, terms: Tensor) -> Tensor:
+        return as_tensor(op(terms, reduced.axes, keep_dims=True))
+
     ratio = x / x
     apart = logic.NotEqual(ratio, ratio)
     ordinary = logic.SelectV2(apart, 1, x)
