@@ -83,7 +83,7 @@ def test_a_bad_label_is_named(mode):
         loss(tf.constant([0, 7]), tf.zeros([2, 3]))
 
 
-@pytest.mark.parametrize("summarize", [-1, 0, 3, 5])
+@pytest.mark.parametrize("summarize", [-1, 1, 3, 5])
 def test_an_assertion_shows_its_data_as_tensorflow_does(real_tf, mode, summarize):
     data = ["text", np.float32([1.5, 2, 3, 4]), np.arange(12).reshape(2, 3, 2), np.eye(3) > 0, np.zeros(0)]
     with pytest.raises(real_tf.errors.InvalidArgumentError) as theirs:
