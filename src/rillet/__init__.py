@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         train,
     )
     from rillet._src.api.arrays import (
+        boolean_mask,
         broadcast_to,
         concat,
         ensure_shape,
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
         reshape,
         reverse,
         shape,
+        shape_n,
         size,
         slice,
         split,
@@ -156,7 +158,7 @@ if TYPE_CHECKING:
     from rillet._src.formats.graph_import import import_graph_def
     from rillet._src.graph.graph import Graph
     from rillet._src.graph.graph import Node as Operation
-    from rillet._src.ops.indexed_slices import IndexedSlices
+    from rillet._src.ops.indexed_slices import IndexedSlices, IndexedSlicesSpec
     from rillet._src.ops.variable import (
         Variable,
         VariableAggregation,

@@ -24,22 +24,22 @@ def shape(input: Any, out_type: Any = None, name: str | None = None) -> Tensor:
 
 def shape_n(input: Any, out_type: Any = dtypes.int32, name: str | None = None) -> list[Tensor]:
     """The shape of each tensor in a list."""
-    return shapes.ShapeN(input, out_type=out_type)
+    return list(shapes.ShapeN(input, out_type=out_type))
 
 
 def size(input: Any, out_type: Any = None, name: str | None = None) -> Tensor:
     """The number of elements in `input`."""
-    return shapes.Size(input, out_type=out_type)
+    return as_tensor(shapes.Size(input, out_type=out_type))
 
 
 def rank(input: Any, name: str | None = None) -> Tensor:
     """The number of axes of `input`."""
-    return shapes.Rank(input)
+    return as_tensor(shapes.Rank(input))
 
 
 def ensure_shape(x: Any, shape: Any, name: str | None = None) -> Tensor:
     """`x`, checked against a shape that may be partly known."""
-    return shapes.EnsureShape(x, shape=TensorShape(shape))
+    return as_tensor(shapes.EnsureShape(x, shape=TensorShape(shape)))
 
 
 def identity(input: Any, name: str | None = None) -> Any:
@@ -51,7 +51,7 @@ def identity(input: Any, name: str | None = None) -> Any:
 
 def identity_n(input: Any, name: str | None = None) -> list[Tensor]:
     """New tensors with the values of those in a list."""
-    return views.IdentityN(input)
+    return list(views.IdentityN(input))
 
 
 def stop_gradient(input: Any, name: str | None = None) -> Any:
@@ -63,18 +63,18 @@ def stop_gradient(input: Any, name: str | None = None) -> Any:
 
 def reshape(tensor: Any, shape: Any, name: str | None = None) -> Tensor:
     """The same elements in another shape, where one extent may be -1 for whatever fits."""
-    return views.Reshape(tensor, shape)
+    return as_tensor(views.Reshape(tensor, shape))
 
 
 def expand_dims(input: Any, axis: Any, name: str | None = None) -> Tensor:
     """`input` with a new axis of extent 1."""
-    return views.ExpandDims(input, axis)
+    return as_tensor(views.ExpandDims(input, axis))
 
 
 def squeeze(input: Any, axis: Any = None, name: str | None = None) -> Tensor:
     """`input` without the given axes of extent 1, or without all of them."""
     axes = () if axis is None else (axis,) if np.isscalar(axis) else tuple(axis)
-    return views.Squeeze(input, squeeze_dims=axes)
+    return as_tensor(views.Squeeze(input, squeeze_dims=axes))
 
 
 def transpose(a: Any, perm: Any = None, conjugate: bool = False, name: str | None = "transpose") -> Tensor:
@@ -84,37 +84,37 @@ def transpose(a: Any, perm: Any = None, conjugate: bool = False, name: str | Non
         raise NotImplementedError("tf.transpose does not support `conjugate=True` on complex tensors.")
     if perm is None:
         perm = creation.Range(shapes.Rank(x) - 1, -1, -1) if x.ndim is None else [*range(x.ndim)][::-1]
-    return views.Transpose(x, perm)
+    return as_tensor(views.Transpose(x, perm))
 
 
 def broadcast_to(input: Any, shape: Any, name: str | None = None) -> Tensor:
     """`input` repeated along its missing axes and those of extent 1, to fill `shape`."""
-    return views.BroadcastTo(input, shape)
+    return as_tensor(views.BroadcastTo(input, shape))
 
 
 def tile(input: Any, multiples: Any, name: str | None = None) -> Tensor:
     """`input` repeated `multiples[axis]` times along each axis."""
-    return views.Tile(input, multiples)
+    return as_tensor(views.Tile(input, multiples))
 
 
 def reverse(tensor: Any, axis: Any, name: str | None = None) -> Tensor:
     """`tensor` in the opposite order along each axis in a list."""
-    return views.ReverseV2(tensor, axis)
+    return as_tensor(views.ReverseV2(tensor, axis))
 
 
 def depth_to_space(input: Any, block_size: int, data_format: str = "NHWC", name: str | None = None) -> Tensor:
     """Images with their channels spread into square blocks of pixels."""
-    return views.DepthToSpace(input, block_size=block_size, data_format=data_format)
+    return as_tensor(views.DepthToSpace(input, block_size=block_size, data_format=data_format))
 
 
 def space_to_depth(input: Any, block_size: int, data_format: str = "NHWC", name: str | None = None) -> Tensor:
     """Images with each square block of pixels moved into the channels."""
-    return views.SpaceToDepth(input, block_size=block_size, data_format=data_format)
+    return as_tensor(views.SpaceToDepth(input, block_size=block_size, data_format=data_format))
 
 
 def slice(input_: Any, begin: Any, size: Any, name: str | None = None) -> Tensor:
     """The box that starts at `begin` and has the extents `size`, where -1 runs to the end."""
-    return slicing.Slice(input_, begin, size)
+    return as_tensor(slicing.Slice(input_, begin, size))
 
 
 def strided_slice(
@@ -133,16 +133,18 @@ def strided_slice(
     """Python's indexing, with bit `i` of each mask saying how to read entry `i` of the bounds."""
     if var is not None:
         raise NotImplementedError("tf.strided_slice does not support the argument `var`.")
-    return slicing.StridedSlice(
-        input_,
-        begin,
-        end,
-        creation.OnesLike(begin) if strides is None else strides,
-        begin_mask=begin_mask,
-        end_mask=end_mask,
-        ellipsis_mask=ellipsis_mask,
-        new_axis_mask=new_axis_mask,
-        shrink_axis_mask=shrink_axis_mask,
+    return as_tensor(
+        slicing.StridedSlice(
+            input_,
+            begin,
+            end,
+            creation.OnesLike(begin) if strides is None else strides,
+            begin_mask=begin_mask,
+            end_mask=end_mask,
+            ellipsis_mask=ellipsis_mask,
+            new_axis_mask=new_axis_mask,
+            shrink_axis_mask=shrink_axis_mask,
+        )
     )
 
 
@@ -150,7 +152,7 @@ def concat(values: Any, axis: Any, name: str | None = "concat") -> Tensor:
     """Tensors joined along an axis that they have."""
     if not isinstance(values, list | tuple):
         values = [values]
-    return views.Identity(values[0]) if len(values) == 1 else joining.ConcatV2(values, axis)
+    return as_tensor(views.Identity(values[0]) if len(values) == 1 else joining.ConcatV2(values, axis))
 
 
 def _check_axis(axis: int, rank: int) -> None:
@@ -167,7 +169,7 @@ def stack(values: Any, axis: int = 0, name: str | None = "stack") -> Tensor:
         return as_tensor(values)
     if values and isinstance(values[0], Tensor) and values[0].ndim is not None:
         _check_axis(axis, values[0].ndim + 1)
-    return joining.Pack(values, axis=axis)
+    return as_tensor(joining.Pack(values, axis=axis))
 
 
 def unstack(value: Any, num: int | None = None, axis: int = 0, name: str | None = "unstack") -> list[Tensor]:
@@ -178,7 +180,7 @@ def unstack(value: Any, num: int | None = None, axis: int = 0, name: str | None 
         num = x.shape[axis]
     if num is None:
         raise ValueError(f"Cannot infer argument `num` from shape {x.shape}.")
-    return joining.Unpack(x, num=num, axis=axis)
+    return list(joining.Unpack(x, num=num, axis=axis))
 
 
 def split(
@@ -186,7 +188,7 @@ def split(
 ) -> list[Tensor]:
     """`value` cut along an axis into so many equal parts, or into parts of the given sizes."""
     if isinstance(num_or_size_splits, numbers.Integral):
-        return joining.Split(axis, value, num_split=num_or_size_splits)
+        return list(joining.Split(axis, value, num_split=num_or_size_splits))
     sizes = as_tensor(num_or_size_splits)
     if sizes.ndim == 0:
         raise ValueError(
@@ -194,7 +196,7 @@ def split(
         )
     if num is None and (num := sizes.shape[0]) is None:
         raise ValueError(f"Cannot infer argument `num` from sizes of shape {sizes.shape}.")
-    return joining.SplitV(value, sizes, axis, num_split=num)
+    return list(joining.SplitV(value, sizes, axis, num_split=num))
 
 
 def pad(
@@ -203,12 +205,12 @@ def pad(
     """`tensor` with a border of `paddings[axis]` elements before and after each axis."""
     mode = mode.upper()
     if mode in ("REFLECT", "SYMMETRIC"):
-        return padding.MirrorPad(tensor, paddings, mode=mode)
+        return as_tensor(padding.MirrorPad(tensor, paddings, mode=mode))
     if mode != "CONSTANT":
         raise ValueError(f'Argument `mode` must be "CONSTANT", "REFLECT" or "SYMMETRIC", got {mode!r}.')
     if isinstance(constant_values, int | float) and constant_values == 0:
-        return padding.Pad(tensor, paddings)
-    return padding.PadV2(as_tensor(tensor), paddings, constant_values)
+        return as_tensor(padding.Pad(tensor, paddings))
+    return as_tensor(padding.PadV2(as_tensor(tensor), paddings, constant_values))
 
 
 def gather(
@@ -223,8 +225,8 @@ def gather(
     if axis is None:
         axis = batch_dims
     if isinstance(axis, int) and axis == batch_dims == 0 and hasattr(params, "sparse_read"):
-        return params.sparse_read(indices)
-    return gathering.GatherV2(params, indices, axis, batch_dims=batch_dims)
+        return as_tensor(params.sparse_read(indices))
+    return as_tensor(gathering.GatherV2(params, indices, axis, batch_dims=batch_dims))
 
 
 def boolean_mask(
@@ -236,4 +238,4 @@ def boolean_mask(
 
 def unsorted_segment_sum(data: Any, segment_ids: Any, num_segments: Any, name: str | None = None) -> Tensor:
     """For each segment, the sum of the slices of `data` that have its id. Negative ids are dropped."""
-    return gathering.UnsortedSegmentSum(data, segment_ids, num_segments)
+    return as_tensor(gathering.UnsortedSegmentSum(data, segment_ids, num_segments))

@@ -11,7 +11,7 @@ from rillet._src.core.arrays import to_array
 from rillet._src.core.composite import CompositeTensor
 from rillet._src.core.convert import as_tensor, literal
 from rillet._src.core.dtypes import DType, as_dtype
-from rillet._src.core.scope import init_scope, thread
+from rillet._src.core.scope import init_scope
 from rillet._src.core.shape import TensorShape
 from rillet._src.core.tensor import EagerTensor, Operand, Tensor, from_array
 from rillet._src.ops import arithmetic, creation, joining, shapes, views
@@ -80,7 +80,7 @@ def get_static_value(tensor: Any, partial: bool = False) -> Any:
 def fill(dims: Any, value: Any, name: str | None = None, layout: Any = None) -> Tensor:
     """A tensor of shape `dims` whose every element is `value`."""
     _refuse_layout(layout)
-    return creation.Fill(dims, value)
+    return as_tensor(creation.Fill(dims, value))
 
 
 def _scalar(one: bool, dtype: DType) -> Tensor:
@@ -92,9 +92,12 @@ def _scalar(one: bool, dtype: DType) -> Tensor:
 
 
 def _uniform(shape: Any, one: bool, dtype: Any, layout: Any) -> Tensor:
-    if isinstance(shape, list | tuple) and thread.scope.trace and any(size is None for size in shape):
+    if isinstance(shape, list | tuple) and any(size is None for size in shape):
         raise TypeError(f"Every extent must be known, got {shape}. Use tf.shape for those that vary.")
-    return fill(shape, _scalar(one, as_dtype(dtype)), layout=layout)
+    dims = as_tensor(shape, hint=dtypes.int32 if isinstance(shape, list | tuple) and not shape else None)
+    return fill(
+        dims if dims.ndim == 1 else views.Reshape(dims, [-1]), _scalar(one, as_dtype(dtype)), layout=layout
+    )
 
 
 def zeros(shape: Any, dtype: Any = dtypes.float32, name: str | None = None, layout: Any = None) -> Tensor:
@@ -137,8 +140,8 @@ def _counts_in_integers(bounds: list[Any]) -> bool:
 def range(
     start: Any, limit: Any = None, delta: Any = 1, dtype: Any = None, name: str | None = "range"
 ) -> Tensor:
-    """The numbers from `start` up to but not including `limit`, `delta` apart. One bound alone is the limit."""
-    given = [0, start, delta] if limit is None else [start, limit, delta]
+    """The numbers from `start` to just short of `limit`, `delta` apart. One bound alone is the limit."""
+    given: list[Any] = [0, start, delta] if limit is None else [start, limit, delta]
     dtype = _optional_dtype(dtype)
     if dtype in (dtypes.float32, dtypes.float64) and _counts_in_integers(given):
         # The compiler follows a length through integers, but not through floats.
@@ -149,7 +152,7 @@ def range(
             if bound.dtype not in _RANGE_ORDER:
                 raise TypeError(f"tf.range cannot infer its dtype from a bound of dtype {bound.dtype.name}.")
         dtype = max((bound.dtype for bound in bounds), key=_RANGE_ORDER.index)
-    return creation.Range(*(_cast(bound, dtype) for bound in bounds))
+    return as_tensor(creation.Range(*(_cast(bound, dtype) for bound in bounds)))
 
 
 def one_hot(
@@ -172,7 +175,7 @@ def one_hot(
     dtype = dtype or dtypes.float32
     on = as_tensor(1, dtype) if on is None else on
     off = as_tensor(0, dtype) if off is None else off
-    return creation.OneHot(indices, depth, on, off, axis=-1 if axis is None else axis)
+    return as_tensor(creation.OneHot(indices, depth, on, off, axis=-1 if axis is None else axis))
 
 
 def eye(
@@ -191,6 +194,6 @@ def eye(
     rows, columns = (_cast(as_tensor(size), dtypes.int32) for size in sizes)
     matrix = creation.OneHot(creation.Range(0, rows, 1), columns, _scalar(True, dtype), _scalar(False, dtype))
     if batch_shape is None:
-        return matrix
+        return as_tensor(matrix)
     batch = _cast(as_tensor(batch_shape, hint=dtypes.int32), dtypes.int32)
-    return views.BroadcastTo(matrix, joining.ConcatV2([batch, [rows, columns]], 0))
+    return as_tensor(views.BroadcastTo(matrix, joining.ConcatV2([batch, [rows, columns]], 0)))

@@ -209,11 +209,8 @@ class EagerTensor(Tensor):
     def _text(self, form: Any) -> str:
         if self.dtype is dtypes.resource:
             return f"<ResourceHandle {self._array.item().name}>"
-        text: str = (
-            form(self._array)
-            if self._array.ndim
-            else (repr if self._array.dtype == object else str)(self._array[()])
-        )
+        array = self._array
+        text: str = form(array.item() if form is repr and not array.ndim else array)
         return f"\n{text}" if "\n" in text else text
 
     def __repr__(self) -> str:

@@ -92,7 +92,8 @@ def _gather_kernel(params: Array, indices: Array, axis: Array, batch_dims: int) 
     batches, outer = math.prod(params.shape[:batch]), math.prod(params.shape[batch:along])
     rows = np.arange(batches * outer).reshape(batches, outer, 1) * params.shape[along]
     flat = params.reshape(-1, *params.shape[along + 1 :])
-    return flat.take(rows + indices.reshape(batches, 1, -1), 0).reshape(shape)
+    taken: Array = flat.take(rows + indices.reshape(batches, 1, -1), 0)
+    return taken.reshape(shape)
 
 
 def _gather_extents(params: Array, indices: Array, axis: Array, batch_dims: int) -> Array:

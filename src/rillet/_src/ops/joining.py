@@ -137,7 +137,7 @@ def _with_zeros(call: Call, upstream: Sequence[Tensor | None]) -> list[Tensor]:
     return [creation.ZerosLike(output) if given is None else given for given, output in pairs]
 
 
-Unpack = Op(
+Unpack: Op = Op(
     "Unpack",
     "value: T -> output: num * T; num: int >= 0; T: type; axis: int = 0",
     rule=_unpack_rule,

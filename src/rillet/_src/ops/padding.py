@@ -46,7 +46,7 @@ def _pad_kernel(x: Array, paddings: Array, fill: Array | None = None) -> Array:
     axes = list(zip(x.shape, paddings.tolist(), strict=True))
     shape = [size + before + after for size, (before, after) in axes]
     result = creation.zeros_array(shape, x.dtype) if fill is None else np.full(shape, fill, x.dtype)
-    result[(*(slice(before, before + size) for size, (before, _) in axes), ...)] = x
+    result[tuple(slice(before, before + size) for size, (before, _) in axes) or ...] = x
     return result
 
 
@@ -191,11 +191,11 @@ def _folded(L: Lowering, x: Grid, axis: int, before: Dim, after: Dim, skipped: i
         total = read(at + before)
         zero = total.like(0)
         if not equal(before, 0):
-            ranges = [(at, skipped, skipped + before)]
-            total += L.within(ranges, lambda: read(before - 1 + skipped - at), zero)
+            start = [(at, skipped, skipped + before)]
+            total += L.within(start, lambda: read(before - 1 + skipped - at), zero)
         if not equal(after, 0):
-            ranges = [(at, size - skipped - after, size - skipped)]
-            total += L.within(ranges, lambda: read(before + 2 * size - 1 - skipped - at), zero)
+            end = [(at, size - skipped - after, size - skipped)]
+            total += L.within(end, lambda: read(before + 2 * size - 1 - skipped - at), zero)
         return total.cast(x.dtype)
 
     return L.map(shapes.replaced(x.dims, axis, size), element)
@@ -208,7 +208,7 @@ def _lower_fold(L: Lowering, x: Grid, paddings: Grid, mode: str) -> Grid:
     return x
 
 
-MirrorPadGrad = Op(
+MirrorPadGrad: Op = Op(
     "MirrorPadGrad",
     _MIRROR.replace("T: type", "T: {numbertype}"),
     rule=_fold_rule,

@@ -215,9 +215,12 @@ def _provably_stretched(dims: Dims, target: Dims) -> list[int] | None:
 
 def sum_to(gradient: Tensor, like: Tensor) -> Tensor:
     """Undo broadcasting: sum `gradient` down to the shape of `like`."""
-    if type(gradient) is EagerTensor and type(like) is EagerTensor:
-        if gradient._array.shape == like._array.shape:
-            return gradient
+    if (
+        type(gradient) is EagerTensor
+        and type(like) is EagerTensor
+        and gradient._array.shape == like._array.shape
+    ):
+        return gradient
     dims, target = gradient._spec.extents, like._spec.extents
     axes: Any
     if dims is None or target is None or (inner := _provably_stretched(dims, target)) is None:

@@ -41,7 +41,7 @@ def _slice_rule(x: Spec, begin: Spec, size: Spec) -> Dims | None:
 
 def _slice_kernel(x: Array, begin: Array, size: Array) -> Array:
     box = zip(begin.tolist(), size.tolist(), strict=True)
-    return x[(*(slice(start, None if count == -1 else start + count) for start, count in box), ...)]
+    return x[tuple(slice(start, None if count == -1 else start + count) for start, count in box) or ...]
 
 
 def _lower_slice(L: Lowering, x: Grid, begin: Grid, size: Grid) -> Grid:
@@ -165,7 +165,8 @@ def _sliced_dims(dims: Dims, begin: Spec, end: Spec, strides: Spec, masks: dict[
 
 
 def _strided_slice_kernel(x: Array, begin: Array, end: Array, strides: Array, **masks: int) -> Array:
-    return x[_key(begin.tolist(), end.tolist(), strides.tolist(), **masks)]
+    view: Array = x[_key(begin.tolist(), end.tolist(), strides.tolist(), **masks)]
+    return view
 
 
 def _lower_strided_slice(L: Lowering, x: Grid, begin: Grid, end: Grid, strides: Grid, **masks: int) -> Grid:

@@ -130,7 +130,8 @@ def _expand_dims_rule(x: Spec, dim: Spec) -> Dims:
 
 
 def _expand_dims_kernel(x: Array, dim: Array) -> Array:
-    return x[(slice(None),) * (dim.item() % (x.ndim + 1)) + (None,)]
+    axis = dim.item() % (x.ndim + 1)
+    return x.reshape((*x.shape[:axis], 1, *x.shape[axis:]))
 
 
 ExpandDims = _reshaping(
@@ -310,7 +311,7 @@ def _lower_reverse(L: Lowering, x: Grid, axis: Grid) -> Grid:
     )
 
 
-ReverseV2 = Op(
+ReverseV2: Op = Op(
     "ReverseV2",
     "tensor: T, axis: Tidx -> output: T; Tidx: {index} = int32; T: {numbertype, bool, string}",
     rule=_reverse_rule,
