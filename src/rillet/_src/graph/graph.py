@@ -225,6 +225,12 @@ class Graph(Trace):
                 needed.update(map(id, node.control))
         return live[::-1]
 
+    def as_graph_def(self, from_version: int | None = None, add_shapes: bool = False) -> Any:
+        """This graph as a `GraphDef`, with the functions that it calls."""
+        from rillet._src.graph.wire_writer import write_graph
+
+        return write_graph(self, from_version, add_shapes)
+
     def __repr__(self) -> str:
         return f"<Graph {self.name} with {len(self.nodes)} nodes>"
 
