@@ -167,8 +167,8 @@ def stack(values: Any, axis: int = 0, name: str | None = "stack") -> Tensor:
         return whole if axis == 0 else stack(list(whole), axis)
     if axis == 0 and not any(isinstance(value, Operand) for value in values):
         return as_tensor(values)
-    if values and isinstance(values[0], Tensor) and values[0].ndim is not None:
-        _check_axis(axis, values[0].ndim + 1)
+    if values and (first_rank := as_tensor(values[0]).ndim) is not None:
+        _check_axis(axis, first_rank + 1)
     return as_tensor(joining.Pack(values, axis=axis))
 
 

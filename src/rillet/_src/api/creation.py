@@ -45,7 +45,7 @@ def constant(value: Any, dtype: Any = None, shape: Any = None, name: str | None 
     if shape is not None:
         dims = TensorShape(shape).as_list()
         if None in dims:
-            raise TypeError(f"A constant needs a fully known shape, got {shape}.")
+            raise ValueError(f"A constant needs a fully known shape, got {shape}.")
         count = tensor._array.size
         if count != 1 and count != TensorShape(dims).num_elements():
             raise TypeError(f"A constant of shape {dims} cannot be made from {count} elements.")
@@ -93,8 +93,10 @@ def _scalar(one: bool, dtype: DType) -> Tensor:
 
 def _uniform(shape: Any, one: bool, dtype: Any, layout: Any) -> Tensor:
     if isinstance(shape, list | tuple) and any(size is None for size in shape):
-        raise TypeError(f"Every extent must be known, got {shape}. Use tf.shape for those that vary.")
-    dims = as_tensor(shape, hint=dtypes.int32 if isinstance(shape, list | tuple) and not shape else None)
+        raise ValueError(f"Every extent must be known, got {shape}. Use tf.shape for those that vary.")
+    dims = as_tensor(shape)
+    if dims.dtype is not dtypes.int32 and dims.dtype is not dtypes.int64:
+        dims = as_tensor(shape, dtypes.int32)
     return fill(
         dims if dims.ndim == 1 else views.Reshape(dims, [-1]), _scalar(one, as_dtype(dtype)), layout=layout
     )

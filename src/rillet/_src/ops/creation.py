@@ -151,8 +151,12 @@ def _one_hot_rule(indices: Spec, depth: Spec, on_value: Spec, off_value: Spec, a
 
 def _one_hot_kernel(indices: Array, depth: Array, on_value: Array, off_value: Array, axis: int) -> Array:
     axis %= indices.ndim + 1
-    classes = np.arange(depth.item()).reshape(depth.item(), *[1] * (indices.ndim - axis))
-    return np.where(np.expand_dims(indices, axis) == classes, on_value, off_value)
+    before, after, classes = indices.shape[:axis], indices.shape[axis:], depth.item()
+    flat = indices.reshape(math.prod(before), math.prod(after))
+    result = np.full((len(flat), classes, flat.shape[1]), off_value, off_value.dtype)
+    rows, columns = ((flat >= 0) & (flat < classes)).nonzero()
+    result[rows, flat[rows, columns], columns] = on_value
+    return result.reshape((*before, classes, *after))
 
 
 def _lower_one_hot(L: Lowering, indices: Grid, depth: Grid, on: Grid, off: Grid, axis: int) -> Grid:
