@@ -138,7 +138,7 @@ class SavedTrace:
                 ):
                     return None
                 if not exact and isinstance(wanted, Literal) and isinstance(leaf, int | float):
-                    leaves[at] = wanted if leaf == wanted.value else leaf
+                    leaves[at] = wanted.value if leaf == wanted.value else leaf  # 1 serves for True
             with tracing(_Trial("trial")):
                 conform(types, leaves, [""] * len(types))
         except (TypeError, ValueError):

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rillet._src.core import dtypes, nest
+from rillet._src.core import dtypes, errors, nest
 from rillet._src.core.dims import BadInput
 from rillet._src.core.op import Op
 from rillet._src.core.signature import Attrs
 from rillet._src.core.spec import Spec
-from rillet._src.core.tensor import Tensor
+from rillet._src.core.tensor import EagerTensor, Tensor
 from rillet._src.core.tensor_spec import TensorSpec
 from rillet._src.formats.graph_import import split_tensor_name
 from rillet._src.graph.graph import GraphTensor, Node, Placeholder, has_effects
@@ -18,7 +19,7 @@ from rillet._src.graph.wire_unavailable import check_available, needed_nodes, ou
 from rillet._src.graph.wire_writer import write_graph
 from rillet._src.ops import views
 from rillet._src.transforms.concrete import ConcreteFunction
-from rillet._src.transforms.parameters import as_type
+from rillet._src.transforms.parameters import Inputs, as_type
 from rillet._src.transforms.tracing import FunctionGraph, trace_function
 
 
@@ -28,10 +29,13 @@ class WrappedGraph(FunctionGraph):
     def __init__(self, name: str) -> None:
         super().__init__(name, may_create_variables=True)
         self.targets: list[Node] = []
+        self.is_imported = True
+        """Whether it all came from GraphDefs. Traced code may have built in its inputs' shapes."""
         self._last_writes: dict[int, Node] = {}
         self._by_name: dict[str, Node] = {}
 
     def process(self, op: Op, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:
+        self.is_imported = False
         # Python code that uses a variable after updating it expects to see the update.
         node = self.add_node(op, [self.capture(tensor) for tensor in inputs], attrs)
         handles = [id(tensor) for tensor in node.inputs if tensor.dtype is dtypes.resource]
@@ -39,6 +43,10 @@ class WrappedGraph(FunctionGraph):
         if has_effects(node):
             self._last_writes.update(dict.fromkeys(handles, node))
         return list(node.outputs)
+
+    def constant(self, value: EagerTensor) -> GraphTensor:
+        self.is_imported = False
+        return super().constant(value)
 
     def live_nodes(self) -> list[Node]:
         return self.nodes_between(self.inputs, [*(tensor.op for tensor in self.outputs), *self.targets])
@@ -99,6 +107,26 @@ class WrappedGraph(FunctionGraph):
 class WrappedFunction(ConcreteFunction):
     graph: WrappedGraph
 
+    def _resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[ConcreteFunction, Inputs]:
+        try:
+            return super()._resolve(args, kwargs)
+        except errors.InvalidArgumentError:
+            if not self.graph.is_imported:
+                raise
+        return self._for_any_shapes._resolve(args, kwargs)
+
+    @functools.cached_property
+    def _for_any_shapes(self) -> ConcreteFunction:
+        """TensorFlow lets a feed differ from its placeholder's shape, and users rely on that for batches."""
+        source = self.graph
+        specs = [Spec(tensor.dtype, None, None, tensor._spec.held) for tensor in source.arguments]
+        graph = _extract(source, source.arguments, specs, [*source.outputs, *source.targets], self.name)
+        signature = nest.map_structure(
+            lambda leaf: TensorSpec(None, leaf.dtype, leaf.name) if isinstance(leaf, TensorSpec) else leaf,
+            self.structured_input_signature,
+        )
+        return ConcreteFunction(graph, graph.captured, signature, self.structured_outputs, self.variables)
+
     def prune(
         self,
         feeds: Any,
@@ -116,7 +144,13 @@ class WrappedFunction(ConcreteFunction):
             raise ValueError(f"A tensor is fed twice in {[tensor.name for tensor in fed]}.")
         leaves, structure = nest.flatten_with_structure(fetches)
         fetched = [None if leaf is None else source.as_graph_element(leaf) for leaf in leaves]
-        graph = _extract(source, fed, [item for item in fetched if item is not None], name or "pruned")
+        graph = _extract(
+            source,
+            fed,
+            [*map(_as_fed, fed)],
+            [item for item in fetched if item is not None],
+            name or "pruned",
+        )
         outputs = iter(graph.outputs)
         results = [next(outputs) if isinstance(item, GraphTensor) else None for item in fetched]
         if input_signature is None:
@@ -135,8 +169,18 @@ class WrappedFunction(ConcreteFunction):
         )
 
 
+def _as_fed(tensor: GraphTensor) -> Spec:
+    """What was known of its value no longer holds."""
+    spec = tensor._spec
+    return spec if spec.value is None else Spec(spec.dtype, spec.extents, None, spec.held)
+
+
 def _extract(
-    source: WrappedGraph, feeds: Sequence[GraphTensor], fetches: Sequence[GraphTensor | Node], name: str
+    source: WrappedGraph,
+    feeds: Sequence[GraphTensor],
+    feed_specs: Sequence[Spec],
+    fetches: Sequence[GraphTensor | Node],
+    name: str,
 ) -> WrappedGraph:
     stand_ins = source.inputs[len(source.arguments) :]
     fed = set(map(id, feeds))
@@ -144,19 +188,15 @@ def _extract(
     nodes = source.nodes_between([*feeds, *stand_ins], roots)
 
     graph = WrappedGraph(name)
-    graph.outer = source.outer
+    graph.outer, graph.is_imported = source.outer, source.is_imported
     outside = dict(zip(map(id, stand_ins), source.captured, strict=True))
-    values: dict[int, GraphTensor] = {}
-    for feed in feeds:
-        spec = feed._spec  # what was known of its value no longer holds
-        spec = spec if spec.value is None else Spec(spec.dtype, spec.extents, None, spec.held)
-        values[id(feed)] = graph.add_argument(spec, feed.op.name)
+    pairs = list(zip(feeds, feed_specs, strict=True))
+    values = {id(feed): graph.add_argument(spec, feed.op.name) for feed, spec in pairs}
 
     def value_of(tensor: GraphTensor) -> GraphTensor:
         return values[id(tensor)] if id(tensor) in values else graph.capture(outside[id(tensor)])
 
-    # Shapes that were inferred from a value are inferred again if that value is now fed.
-    stale = any(feed._spec.value is not None for feed in feeds)
+    stale = any(spec is not feed._spec for feed, spec in pairs)  # then shapes are inferred afresh
     copies: dict[Node, Node] = {}
     for node in nodes:
         specs = None if stale else [tensor._spec for tensor in node.outputs]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from rillet._src.core import dtypes
 from rillet._src.core.op import Op
@@ -51,9 +52,9 @@ def write_graph(
     return graph_def
 
 
-def _unique(name: str, is_taken: Callable[[str], bool]) -> str:
+def _unique(name: str, taken: set[str]) -> str:
     candidate, count = name, 0
-    while is_taken(candidate):
+    while candidate in taken:
         count += 1
         candidate = f"{name}_{count}"
     return candidate
@@ -65,7 +66,7 @@ def _legal_names(nodes: Sequence[Node]) -> dict[Node, str]:
     names = {}
     for node in nodes:
         legal = re.sub(r"^(?![A-Za-z0-9.])", "x", re.sub(r"[^A-Za-z0-9_./>-]", "_", node.name))
-        names[node] = legal if legal == node.name else _unique(legal, taken.__contains__)
+        names[node] = legal if legal == node.name else _unique(legal, taken)
         taken.add(names[node])
     return names
 
@@ -102,12 +103,15 @@ class _Writer:
 
     def _function_name(self, graph: Graph) -> str:
         if graph not in self._names:
-            # The prefix keeps a function from taking an op's name.
-            name = "__inference_" + re.sub(
-                r"\W", "_", graph.name.removeprefix("__inference_"), flags=re.ASCII
-            )
-            self._names[graph] = _unique(name, self._names.values().__contains__)
-            self._write_function(graph, self._library.function.add())
+            definition = schemas.FunctionDef()
+            self._write_function(graph, definition)
+            # TensorFlow keeps one function per name in a process, so the name must follow from the body.
+            digest = hashlib.sha256(definition.SerializeToString(deterministic=True)).hexdigest()[:16]
+            stem = re.sub(r"\W", "_", graph.name.removeprefix("__inference_"), flags=re.ASCII)
+            name = definition.signature.name = f"__inference_{stem}_{digest}"
+            if name not in self._names.values():
+                self._library.function.append(definition)
+            self._names[graph] = name
         return self._names[graph]
 
     def _write_function(self, graph: Graph, definition: Message) -> None:
@@ -116,10 +120,9 @@ class _Writer:
         names, waits = _legal_names(nodes), _waits(nodes, ())
         taken = set(names.values())
         signature = definition.signature
-        signature.name = self._names[graph]
         references: dict[int, str] = {}
         for position, tensor in enumerate(graph.inputs):
-            references[id(tensor)] = _unique(f"input{position}", taken.__contains__)
+            references[id(tensor)] = _unique(f"input{position}", taken)
             argument = signature.input_arg.add(
                 name=references[id(tensor)], type=tensor.dtype.as_datatype_enum
             )
