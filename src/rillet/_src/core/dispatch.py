@@ -109,6 +109,15 @@ def _make_plan(op: Op, inputs: Sequence[EagerTensor], attrs: Attrs) -> Plan:
     return host_plan(op, types, attrs)
 
 
+def execute_on_host(op: Op, inputs: Sequence[EagerTensor], attrs: Attrs) -> list[Tensor]:
+    """Run an op that the compiler has turned down. `attrs` are normalised."""
+    try:
+        types = op.signature.output_dtypes(op.signature.bind([tensor.dtype for tensor in inputs], attrs))
+        return host_plan(op, types, attrs)(inputs)
+    except (BadInput, MemoryError) as fault:
+        raise _public(op, fault) from None
+
+
 def host_plan(op: Op, types: Sequence[Any], attrs: Attrs) -> Plan:
     """Run a checked call by the op's kernel, or else by its formula."""
     if op.kernel is None:

@@ -1,0 +1,79 @@
+"""A graph as one flat list of ops over numbered values, with its calls inlined."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rillet._src.core import dtypes
+from rillet._src.core.op import Op
+from rillet._src.core.signature import Attrs
+from rillet._src.core.tensor import EagerTensor
+from rillet._src.graph.graph import Const, Graph
+
+
+class Applied(NamedTuple):
+    op: Op
+    inputs: Sequence[int]
+    attrs: Attrs
+    outputs: Sequence[int]
+
+
+class Listing:
+    """The first values are the arguments, and then the resource handles among `bound`. The rest of it are constants."""
+
+    def __init__(self, graph: Graph, bound: Sequence[EagerTensor]) -> None:
+        self._fresh = itertools.count().__next__
+        self.ops: list[Applied] = []
+        self.constants: dict[int, EagerTensor] = {}
+        self.handles = [tensor for tensor in bound if tensor.dtype is dtypes.resource]
+        self.arguments = len(graph.inputs) - len(bound)
+        numbers = [self._fresh() for _ in range(self.arguments + len(self.handles))]
+        handles = iter(numbers[self.arguments :])
+        given = [
+            next(handles) if tensor.dtype is dtypes.resource else self._constant(tensor) for tensor in bound
+        ]
+        self.outputs = self._inline(graph, numbers[: self.arguments] + given)
+        self._prune()
+        self._made_at = dict.fromkeys(numbers, -1)
+        self._last_use: dict[int, int] = {}
+        for at, applied in enumerate(self.ops):
+            self._made_at.update(dict.fromkeys(applied.outputs, at))
+            self._last_use.update(dict.fromkeys(applied.inputs, at))
+        self._last_use.update(dict.fromkeys(self.outputs, len(self.ops)))
+        self._alive: dict[int, list[int]] = {}
+
+    def _constant(self, tensor: EagerTensor) -> int:
+        self.constants[number := self._fresh()] = tensor
+        return number
+
+    def _inline(self, graph: Graph, inputs: Sequence[int]) -> list[int]:
+        numbers = dict(zip(map(id, graph.inputs), inputs, strict=True))
+        for node in graph.live_nodes():
+            given = [numbers[id(tensor)] for tensor in node.inputs]
+            if node.op is Const:
+                outputs = [self._constant(node.attrs["value"])]
+            elif node.op.callee is not None:
+                outputs = self._inline(node.attrs[node.op.callee], given)
+            else:
+                outputs = [self._fresh() for _ in node.outputs]
+                self.ops.append(Applied(node.op, given, node.attrs, outputs))
+            numbers.update(zip(map(id, node.outputs), outputs, strict=True))
+        return [numbers[id(tensor)] for tensor in graph.outputs]
+
+    def _prune(self) -> None:
+        needed, kept = set(self.outputs), []
+        for applied in reversed(self.ops):
+            if (applied.op.stateful and applied.op.access != "read") or needed.intersection(applied.outputs):
+                needed.update(applied.inputs)
+                kept.append(applied)
+        self.ops = kept[::-1]
+
+    def alive(self, at: int) -> list[int]:
+        """The values, other than constants, that exist before op number `at` and are used from there on."""
+        if at not in self._alive:
+            self._alive[at] = [
+                v for v, made in self._made_at.items() if made < at <= self._last_use.get(v, -1)
+            ]
+        return self._alive[at]

@@ -1,0 +1,202 @@
+"""Calling a program: its outputs, arena and variables."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rillet._src.compiler.driver import Frame, Header, Status, driver
+from rillet._src.compiler.expr import Buffer
+from rillet._src.compiler.poly import evaluate
+from rillet._src.compiler.program import Program, Schedule
+from rillet._src.core import errors
+from rillet._src.core.arrays import aligned_empty
+from rillet._src.core.dims import Dims
+from rillet._src.core.resources import VariableBuffer, latest_version, next_version
+from rillet._src.core.spec import Array
+
+_ALIGNED_BYTES = 1 << 16  # from here on, stores that straddle cache lines cost more than aligning does
+
+_arenas: list[Array] = []
+"""Idle arenas, shared by all programs. A running call has its own."""
+
+
+class LayoutChanged(Exception):
+    """A variable has another shape than the program was made for. Nothing has run."""
+
+
+def _run(schedule: Schedule, values: Sequence[int], image: Array, arrays: Sequence[Array]) -> None:
+    """Run a schedule to its end, whatever the driver needs on the way."""
+    try:
+        arena = _arenas.pop()
+    except IndexError:
+        arena = aligned_empty((0,), np.uint8)
+    status = driver().start(image, arena, *arrays)
+    _arenas.append(_see_through(schedule, values, image, arena, arrays, status) if status else arena)
+
+
+def _see_through(
+    schedule: Schedule,
+    values: Sequence[int],
+    image: Array,
+    arena: Array,
+    arrays: Sequence[Array],
+    status: int,
+) -> Array:
+    native = driver()
+    while status != Status.DONE:
+        if status == Status.PAUSED:
+            status = native.resume(image, arena)
+            continue
+        if status == Status.CHECK_FAILED:
+            _report(schedule, values, arena)
+        elif status == Status.ARENA_TOO_SMALL:
+            arena = aligned_empty((int(image[Header.ARENA_BYTES]) * 9 // 8,), np.uint8)
+        elif status == Status.STRIDED_ARGUMENT:
+            arrays = [np.require(array, requirements="CA") for array in arrays]
+        else:
+            native.start_workers()
+        status = native.start(image, arena, *arrays)
+    return arena
+
+
+def _shape(dims: Dims, values: Sequence[int]) -> tuple[int, ...]:
+    return tuple(evaluate(size, lambda symbol: values[symbol.number]) for size in dims)
+
+
+def _report(schedule: Schedule, values: Sequence[int], arena: Array) -> None:
+    frame = arena[: 8 * (Frame.ARGUMENTS + len(schedule.numbers))].view(np.int64)
+    check = schedule.checks[frame[Frame.FAILED_CHECK] - 1]
+
+    def contents(buffer: Buffer) -> Array:
+        if buffer.array is not None:
+            return buffer.array
+        array = np.empty(_shape(buffer.dims, values), buffer.dtype.numpy)
+        ctypes.memmove(array.ctypes.data, int(frame[schedule.numbers[buffer]]), array.nbytes)
+        return array
+
+    check.report(*map(contents, check.operands))
+    raise errors.InternalError(None, None, "A check failed in compiled code, but its op found no fault.")
+
+
+def _verify(array: Array | None, buffer: Buffer) -> None:
+    if array is None or array.shape != buffer.dims or array.dtype != buffer.dtype.numpy:
+        raise LayoutChanged
+
+
+class _Snapshot(NamedTuple):
+    versions: list[int]
+    arrays: dict[Buffer, Array]
+
+
+class Launcher:
+    """Runs a program, whose arguments are `inputs`, then `outputs`, then the `written` variables."""
+
+    def __init__(
+        self,
+        program: Program,
+        outputs: Sequence[tuple[Buffer, Dims]],
+        read: Sequence[Buffer],
+        written: Sequence[Buffer],
+    ) -> None:
+        self.program, self.outputs, self.read, self.written = program, outputs, read, written
+        self._snapshot: _Snapshot | None = None
+
+    def _current(self, variables: Sequence[VariableBuffer]) -> _Snapshot:
+        """The variables that are only read, and all that is prepared from them. Versions are never reused."""
+        snapshot = self._snapshot
+        if snapshot is None or snapshot.versions != [variable.version for variable in variables]:
+            snapshot = _Snapshot([], {})
+            for buffer, variable in zip(self.read, variables, strict=True):
+                with variable.lock:
+                    _verify(variable.array, buffer)
+                    snapshot.versions.append(variable.version)
+                    snapshot.arrays[buffer] = np.require(variable.read(), requirements="CA")
+            schedule = self.program.preparation
+            prepared = {b: aligned_empty(_shape(b.dims, ()), b.dtype.numpy) for b in self.program.prepared}
+            if prepared:
+                _run(
+                    schedule,
+                    (),
+                    schedule.with_addresses(schedule.image(()), snapshot.arrays),
+                    [*prepared.values()],
+                )
+            snapshot.arrays.update(prepared)
+            self._snapshot = snapshot
+        return snapshot
+
+    def bind(
+        self, values: Sequence[int], read: Sequence[VariableBuffer], written: Sequence[VariableBuffer]
+    ) -> Callable[..., list[Array]]:
+        """A function from the input arrays to the outputs, for these symbols and variables."""
+        schedule, start, arenas = self.program.main, driver().start, _arenas
+        bare = schedule.image(values)
+        layouts = [(_shape(dims, values), buffer.dtype.numpy) for buffer, dims in self.outputs]
+        allocations: list[tuple[Any, ...]] = [
+            (
+                aligned_empty if np.prod(shape, dtype=float) * dtype.itemsize >= _ALIGNED_BYTES else np.empty,
+                shape,
+                dtype,
+            )
+            for shape, dtype in layouts
+        ]
+        state: tuple[int, Array, _Snapshot | None] = -1, bare, None
+
+        def refreshed() -> tuple[int, Array, _Snapshot | None]:
+            nonlocal state
+            moment, (_, image, old) = latest_version[0], state
+            snapshot = self._current(read)
+            state = (
+                moment,
+                image if snapshot is old else schedule.with_addresses(bare, snapshot.arrays),
+                snapshot,
+            )
+            return state
+
+        def call(*arrays: Array) -> list[Array]:
+            now = state  # holds the snapshot's arrays for as long as the call runs
+            if now[0] != latest_version[0]:
+                now = refreshed()
+            outputs = []
+            for allocate, shape, dtype in allocations:
+                outputs.append(allocate(shape, dtype))
+            if written:
+                update(now[1], [*arrays, *outputs])
+                return outputs
+            try:
+                arena = arenas.pop()
+            except IndexError:
+                arena = aligned_empty((0,), np.uint8)
+            status = start(now[1], arena, *arrays, *outputs)
+            arenas.append(
+                _see_through(schedule, values, now[1], arena, (*arrays, *outputs), status)
+                if status
+                else arena
+            )
+            return outputs
+
+        locks = [variable.lock for variable in sorted(written, key=id)]
+
+        def update(image: Array, arrays: list[Array]) -> None:
+            held = []
+            try:
+                for lock in locks:
+                    lock.acquire()
+                    held.append(lock)
+                for buffer, variable in zip(self.written, written, strict=True):
+                    _verify(variable.array, buffer)
+                    arrays.append(variable.own())
+                try:
+                    _run(schedule, values, image, arrays)
+                finally:
+                    for variable in written:
+                        variable.version = next_version()
+                    latest_version[0] = next_version()
+            finally:
+                for lock in held:
+                    lock.release()
+
+        return call

@@ -1,0 +1,120 @@
+"""A stage is one loop nest's worth of work, before fusion: it fills a buffer, or checks something."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rillet._src.compiler.expr import Buffer, Expr, walk, work_of
+from rillet._src.compiler.poly import Variable, flatten, fresh_index, stride, typical
+from rillet._src.core.dims import Dim, Dims, product
+from rillet._src.core.lowering import Index
+
+
+@dataclass(eq=False)
+class Check:
+    """What to do when a stage finds a fault."""
+
+    operands: Sequence[Buffer]
+    report: Callable[..., Any]
+
+
+@dataclass(eq=False)
+class Stage:
+    """For each index in `dims`, `value(index)` goes to `target` at `place(index)`.
+
+    The value of a contraction is a node of that kind: data (panel width or None, variables), operands two loads.
+    """
+
+    dims: Dims
+    value: Callable[[Index], Any]
+    target: Buffer | Check
+    place: Callable[[Index], Dim] | None = None
+    """None is row-major order."""
+    ops: Sequence[str] = ()
+    in_order: bool = False
+    """Whether places may repeat, which rules out threads."""
+    after: list[Stage] = field(default_factory=list)
+    """Stages that must run first, though it does not read what they write."""
+
+    def __post_init__(self) -> None:
+        self.body = Body(self.dims, [(self, lambda index: index)])
+        if isinstance(self.target, Buffer):
+            self.target.writers.append(self)
+
+    @property
+    def kind(self) -> str:
+        return self.body.items[0].value.kind
+
+
+@dataclass
+class Item:
+    stage: Stage
+    offset: Dim
+    value: Expr
+
+
+class Body:
+    """Stages evaluated at one shared index, each through its own map of that index."""
+
+    def __init__(self, dims: Dims, stages: Sequence[tuple[Stage, Callable[[Index], Index]]]) -> None:
+        self.dims = dims
+        self.index, self.variables = fresh_index(dims)
+        self.flat = flatten(self.index, dims)
+        self.items = [
+            Item(
+                stage,
+                stage.place(own(self.index)) if stage.place else self.flat,
+                stage.value(own(self.index)),
+            )
+            for stage, own in stages
+        ]
+        offsets = [item.offset for item in self.items]
+        self.nodes = list(walk([item.value for item in self.items], offsets))
+        self.loads: list[tuple[Buffer, Dim]] = [node.data for node in self.nodes if node.kind == "load"]
+        self.indices = [index for node in self.nodes for index in node.indices()] + offsets
+        self.work = work_of(self.nodes)
+        self.reductions = [node for node in self.nodes if node.kind in ("reduce", "contract")]
+
+    @property
+    def size(self) -> Dim:
+        return product(self.dims)
+
+    @property
+    def terms(self) -> Dim:
+        """How many terms are combined into each element."""
+        return product(v.extent for v in self.reductions[0].data[1]) if self.reductions else 1
+
+    def vectorises_terms(self) -> bool:
+        """Whether vectors should run along the reduced axis, so that elements come one at a time."""
+        if not self.reductions or self.reductions[0].kind != "reduce":
+            return False
+        offsets = [node.data[1] for node in walk(self.reductions) if node.kind == "load"]
+
+        def cost(variables: Sequence[Variable]) -> float:
+            if not variables:
+                return math.inf
+            run = coalesce(variables, offsets)[-1]
+            gathers = sum(stride(offset, run[-1]) not in (0, 1) for offset in offsets)
+            return (1 + 8 * gathers) / min(16, typical(product(v.extent for v in run)))
+
+        horizontal_step = 6 / typical(self.terms)
+        return cost(self.reductions[0].data[1]) + horizontal_step < cost(self.variables)
+
+
+def coalesce(variables: Sequence[Variable], indices: Sequence[Dim]) -> list[list[Variable]]:
+    """Group neighbouring loops that every index treats as a single longer one."""
+    runs: list[list[Variable]] = []
+    for variable in variables:
+        if runs and all(_continues(index, runs[-1][-1], variable) for index in indices):
+            runs[-1].append(variable)
+        else:
+            runs.append([variable])
+    return runs
+
+
+def _continues(index: Dim, outer: Variable, inner: Variable) -> bool:
+    step = stride(index, inner)
+    return step is not None and stride(index, outer) == step * inner.extent
