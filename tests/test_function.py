@@ -343,6 +343,14 @@ def test_an_outer_tape_keeps_none_and_slices():
     assert (values(tf.convert_to_tensor(sparse)), unconnected) == ([[0], [1]], None)
 
 
+def test_explaining_a_call_does_not_run_it():
+    v, x = tf.Variable([1.0]), tf.constant([2.0])
+    f = tf.function(lambda x: v.assign_add(x * 2))
+    for function in f, f.get_concrete_function(x):
+        assert not function._explain(x=x).host_steps
+    assert values(v) == [1]
+
+
 def test_partitioned_call_as_a_raw_op():
     square = tf.function(lambda x: x * x).get_concrete_function(tf.TensorSpec([]))
     x = tf.constant(3.0)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rillet._src.core import dtypes
-from rillet._src.core.backend import Executable, backend
+from rillet._src.core.backend import Runner, backend
 from rillet._src.core.dims import UNKNOWN, BadInput, BadType, Dims
 from rillet._src.core.dispatch import dispatch
 from rillet._src.core.dtypes import DType
@@ -22,6 +22,9 @@ from rillet._src.transforms.halves import Halves
 if TYPE_CHECKING:
     from rillet._src.transforms.backprop import Gradient
 
+SHAPES_PER_FUNCTION = 1024
+"""A table of ready calls starts afresh at this size. The compiled code behind it stays."""
+
 
 def call_graph(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Apply a finished graph to one tensor for each of `graph.inputs`."""
@@ -33,16 +36,31 @@ def call_graph(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
     return _run_recorded(graph, inputs, following) if following else _run(graph, inputs)
 
 
-def run_executable(executable: Executable, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
-    values = [tensor._materialized() for tensor in inputs]
-    arrays = executable.runner(values)(*[value._array for value in values])
-    return [EagerTensor(array, tensor.dtype) for array, tensor in zip(arrays, graph.outputs, strict=True)]
+class Compiled:
+    """A graph's executable, with its runners by the inputs' shapes. The graph fixes their dtypes."""
+
+    def __init__(self, graph: Graph, bound: Sequence[Tensor] = ()) -> None:
+        self.executable = backend().compile_graph(graph, [tensor._materialized() for tensor in bound])
+        self._types = [tensor.dtype for tensor in graph.outputs]
+        self._runners: dict[tuple[Any, ...], Runner] = {}
+
+    def runner(self, inputs: Sequence[EagerTensor]) -> Runner:
+        key = tuple([tensor._array.shape for tensor in inputs])
+        runner = self._runners.get(key)
+        if runner is None:
+            if len(self._runners) >= SHAPES_PER_FUNCTION:
+                self._runners.clear()
+            runner = self._runners[key] = self.executable.runner(inputs)
+        return runner
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        values = [tensor._materialized() for tensor in inputs]
+        return [*map(EagerTensor, self.runner(values)(*[value._array for value in values]), self._types)]
 
 
 def _run(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
-    if "executable" not in graph.derived:
-        graph.derived["executable"] = backend().compile_graph(graph)
-    return run_executable(graph.derived["executable"], graph, inputs)
+    compiled: Compiled = graph.derived.get(Compiled) or graph.derived.setdefault(Compiled, Compiled(graph))
+    return compiled(inputs)
 
 
 def _run_recorded(graph: Graph, inputs: Sequence[Tensor], following: Sequence[Recorder]) -> list[Tensor]:

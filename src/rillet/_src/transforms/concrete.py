@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from rillet._src.core import errors, nest
-from rillet._src.core.backend import Executable, Runner, backend
+from rillet._src.core.backend import Runner
 from rillet._src.core.dtypes import DType
 from rillet._src.core.scope import init_scope, thread
 from rillet._src.core.spec import Array
@@ -16,10 +16,9 @@ from rillet._src.core.tensor import EagerTensor, Tensor
 from rillet._src.core.tensor_spec import TensorSpec
 from rillet._src.graph.graph import Graph, GraphTensor
 from rillet._src.ops.variable import note_access
-from rillet._src.transforms.call import call_graph, run_executable
+from rillet._src.transforms.call import SHAPES_PER_FUNCTION, Compiled, call_graph
 from rillet._src.transforms.parameters import Inputs, Literal, TensorMismatch, as_type, conform
 
-_SHORTCUTS_PER_FUNCTION = 1024
 _SIMPLE = frozenset({bool, int, str, type(None)})
 _Shortcut: TypeAlias = tuple[Runner, DType | None, Callable[[Sequence[Array]], Any]]
 """What to run; the dtype of the result, if that is one bare tensor; what makes the result otherwise."""
@@ -89,8 +88,8 @@ class GraphCallable:
         if sorted(order) != list(range(len(positions))) or inputs.variables:
             return function._apply(inputs)  # a default or a Python value became a tensor
         values = [tensor._materialized() for tensor in inputs.tensors]
-        runner = function._executable.runner(values)
-        if len(self._shortcuts) >= _SHORTCUTS_PER_FUNCTION:
+        runner = function._compiled.runner(values)
+        if len(self._shortcuts) >= SHAPES_PER_FUNCTION:
             self._shortcuts.clear()
         in_call_order = runner if order == sorted(order) else _reordered(runner, order)
         self._shortcuts[key] = in_call_order, function._results.sole_dtype, function._results.from_arrays
@@ -100,7 +99,9 @@ class GraphCallable:
         """The plan of the call with these arguments, which is not run."""
         with init_scope():
             function, inputs = self._resolve(args, kwargs)
-            return function._executable.explain([tensor._materialized() for tensor in inputs.tensors])
+            return function._compiled.executable.explain(
+                [tensor._materialized() for tensor in inputs.tensors]
+            )
 
 
 def _reordered(runner: Runner, order: Sequence[int]) -> Runner:
@@ -221,10 +222,8 @@ class ConcreteFunction(GraphCallable):
         return tuple(variable for variable in self.variables if variable.trainable)
 
     @functools.cached_property
-    def _executable(self) -> Executable:
-        return backend().compile_graph(
-            self.graph, [tensor._materialized() for tensor in self.captured_inputs]
-        )
+    def _compiled(self) -> Compiled:
+        return Compiled(self.graph, self.captured_inputs)
 
     def _apply(self, inputs: Inputs) -> Any:
         """Call it on arguments that have been checked."""
@@ -235,7 +234,7 @@ class ConcreteFunction(GraphCallable):
             tensors = [*inputs.tensors, *self.captured_inputs]
             if scope.trace is not None or any(recorder.follows(tensors) for recorder in scope.recorders):
                 return self._results.from_tensors(call_graph(self.graph, tensors))
-        return self._results.from_tensors(run_executable(self._executable, self.graph, inputs.tensors))
+        return self._results.from_tensors(self._compiled(inputs.tensors))
 
     def _resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[ConcreteFunction, Inputs]:
         try:
