@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -49,6 +50,14 @@ class Lowerer:
         self.outputs: Sequence[Spec] = ()
         self.checks: list[LazyGrid] = []
         self.stages: list[Stage] = []
+        self._padded: dict[Any, LazyGrid] = {}
+
+    def for_op(self, name: str, outputs: Sequence[Spec]) -> Lowerer:
+        """The same program, as one op sees it. Its functions run long after the op has been lowered."""
+        self.table.op = name
+        view = copy.copy(self)
+        view.outputs = outputs
+        return view
 
     @property
     def dims(self) -> Dims:
@@ -214,6 +223,12 @@ class Lowerer:
     def padded(self, grid: LazyGrid, paddings: Sequence[tuple[Dim, Dim]], fill: Scalar) -> LazyGrid:
         if all(before == 0 and after == 0 for before, after in paddings):
             return grid
+        key = grid, fill, *map(tuple, paddings)  # a convolution and its filter's gradient pad alike
+        if key not in self._padded:
+            self._padded[key] = self._with_border(grid, paddings, fill)
+        return self._padded[key]
+
+    def _with_border(self, grid: LazyGrid, paddings: Sequence[tuple[Dim, Dim]], fill: Scalar) -> LazyGrid:
         dims = tuple(before + size + after for size, (before, after) in zip(grid.dims, paddings, strict=True))
         corner = [before for before, _ in paddings]
         pieces: list[tuple[LazyGrid, Place]] = [(grid, functools.partial(_shifted, corner))]

@@ -212,9 +212,8 @@ class Specializer(Trace):
             raise NeedsHost(f"it works on {foreign[0]} values")
         if op.stateful and self.updated and inputs:
             raise NeedsOrder
-        lowerer = self.lowerer
-        lowerer.table.op = op.name
-        lowerer.outputs = outputs = [Spec(spec.dtype, _settled(spec.dims), spec.value) for spec in outputs]
+        outputs = [Spec(spec.dtype, _settled(spec.dims), spec.value) for spec in outputs]
+        lowerer = self.lowerer.for_op(op.name, outputs)
         if outputs and all(spec.size == 0 for spec in outputs):
             return [Lowered(spec, lowerer.of_buffer(Buffer(spec.dtype, spec.dims))) for spec in outputs]
         lower = op.lower
