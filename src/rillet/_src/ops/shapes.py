@@ -103,7 +103,7 @@ def _stretched_axes(first: Dims, second: Dims) -> list[Dims]:
         tuple(
             axis
             for axis, (size, other) in enumerate(zip(own, others, strict=True))
-            if size == 1 or (not equal(size, other) and equal(size, 1))
+            if size == 1 or ((other == 1 or not equal(size, other)) and equal(size, 1))
         )
         for own, others in ((first, second), (second, first))
     ]
