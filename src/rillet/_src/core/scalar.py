@@ -42,6 +42,11 @@ class Scalar:
         """Its value, if that is a constant."""
         raise NotImplementedError
 
+    @property
+    def has_fma(self) -> bool:
+        """Whether `fma` rounds only once. For use inside `elementary` functions only."""
+        return True
+
     def constant(self, value: Number, dtype: DType) -> Scalar:
         raise NotImplementedError
 

@@ -2,7 +2,7 @@
 
 Each reduces its argument to a short interval and evaluates a polynomial there. NaN, infinities, signed
 zeros and overflow are as in C. Denormal inputs and results may count as zero. The error bounds are in
-tests/core/test_elementary.py, and assume a processor with fused multiply-add.
+tests/core/test_elementary.py. Without fused multiply-add, they may be passed by a fraction of an ulp.
 """
 
 from rillet._src.core.elementary.error_function import erf, erfc

@@ -7,7 +7,7 @@ import math
 from rillet._src.core import dtypes
 from rillet._src.core.elementary import coefficients
 from rillet._src.core.elementary.exponential import exp_parts
-from rillet._src.core.elementary.floats import at_most, format_of, polynomial
+from rillet._src.core.elementary.floats import at_most, format_of, from_library, polynomial
 from rillet._src.core.scalar import Scalar, elementary, select
 
 
@@ -43,11 +43,15 @@ def erf(x: Scalar) -> Scalar:
     a = abs(x)
     if x.dtype is dtypes.float32:
         return _erf_from_odds(a).copysign(x)
+    if not x.has_fma:
+        return from_library("erf", x)
     return select(a < 1, _erf_below_one(a), 1 - _erfc_above_half(a)).copysign(x)
 
 
 @elementary
 def erfc(x: Scalar) -> Scalar:
+    if not x.has_fma:
+        return from_library("erfc", x)
     a = abs(x)
     tail = _erfc_above_half(a)
     return select(a < 0.5, 1 - _erf_below_one(x), select(x < 0, 2 - tail, tail))

@@ -54,6 +54,11 @@ def polynomial(x: Scalar, table: Table) -> Scalar:
     return total
 
 
+def from_library(name: str, x: Scalar, *others: Scalar) -> Scalar:
+    """The C function, for processors without the exact products that some formulas get from `fma`."""
+    return x.patched(x.constant(True, dtypes.bool_), name, x, *others)
+
+
 def at_most(x: Scalar, limit: float) -> Scalar:
     """One instruction, and NaN stays NaN."""
     return select(x > limit, limit, x)

@@ -14,6 +14,7 @@ from rillet._src.core.elementary.floats import (
     at_least,
     at_most,
     format_of,
+    from_library,
     nearest_power_of_two,
     polynomial,
 )
@@ -77,6 +78,8 @@ def _exp_of_pair(x: Scalar, x_lost: Scalar) -> Scalar:
 def _power_of_magnitude(a: Scalar, y: Scalar) -> Scalar:
     if a.dtype is dtypes.float32:
         return exp(y.cast(dtypes.float64) * log(a.cast(dtypes.float64))).cast(dtypes.float32)
+    if not a.has_fma:
+        return from_library("pow", a, y)
     logarithm, logarithm_lost = _log_as_pair(a)
     product, lost = _exact_product(y, with_log_limits(a, logarithm))
     return _exp_of_pair(product, y.fma(logarithm_lost, lost))

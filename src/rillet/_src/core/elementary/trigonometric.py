@@ -6,7 +6,7 @@ import math
 
 from rillet._src.core import dtypes
 from rillet._src.core.elementary import coefficients
-from rillet._src.core.elementary.floats import format_of, polynomial
+from rillet._src.core.elementary.floats import format_of, from_library, polynomial
 from rillet._src.core.scalar import Scalar, elementary, select
 
 # Each sums to pi / 2. The parts are all positive, so that subtracting none of them keeps -0 as it is.
@@ -38,25 +38,27 @@ def _sine(x: Scalar, quarter_turns: int) -> Scalar:
     return (value.bitcast(sign.dtype) ^ sign).bitcast(x.dtype)
 
 
-def _patch_large_angles(result: Scalar, name: str, x: Scalar) -> Scalar:
+def _patch_inexact_reduction(result: Scalar, name: str, x: Scalar) -> Scalar:
+    if not x.has_fma:
+        return from_library(name, x)
     return result.patched(abs(x) > _LARGEST_ANGLE[x.dtype], name, x)
 
 
 @elementary
 def sin(x: Scalar) -> Scalar:
-    return _patch_large_angles(_sine(x, 0), "sin", x)
+    return _patch_inexact_reduction(_sine(x, 0), "sin", x)
 
 
 @elementary
 def cos(x: Scalar) -> Scalar:
-    return _patch_large_angles(_sine(x, 1), "cos", x)
+    return _patch_inexact_reduction(_sine(x, 1), "cos", x)
 
 
 @elementary
 def tan(x: Scalar) -> Scalar:
     quadrant, sine, cosine = _reduce(x)
     even = (quadrant & 1).equal(0)
-    return _patch_large_angles(select(even, sine, -cosine) / select(even, cosine, sine), "tan", x)
+    return _patch_inexact_reduction(select(even, sine, -cosine) / select(even, cosine, sine), "tan", x)
 
 
 def _reduced_asin(x: Scalar) -> tuple[Scalar, Scalar]:
