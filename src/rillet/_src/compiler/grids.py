@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rillet._src.compiler.expr import Buffer, Expr, ExprPool, walk, work_of
-from rillet._src.compiler.poly import flatten, fresh_index, typical
+from rillet._src.compiler.poly import flatten, fresh_index, is_pinned_to_one, typical
 from rillet._src.core.dims import Dim, Dims, product
 from rillet._src.core.dtypes import DType
 from rillet._src.core.lowering import Index
@@ -106,7 +106,8 @@ class LazyGrid:
         return self._elements[index]
 
     def broadcast_at(self, index: Sequence[Dim]) -> Expr:
-        return self[index[len(index) - len(self.dims) :]]
+        own = zip(index[len(index) - len(self.dims) :], self.dims, strict=True)
+        return self[[0 if is_pinned_to_one(size) else position for position, size in own]]
 
     def inlined_ops(self) -> list[str]:
         """The names of the ops whose arithmetic a stage for this grid would do."""

@@ -94,7 +94,7 @@ class Guards:
     """The facts about its symbols that a program relies on: each is a polynomial and its sign."""
 
     def __init__(self) -> None:
-        self.facts: dict[tuple[Poly, str], bool] = {}
+        self.facts: dict[tuple[Dim, str], bool] = {}
 
     def hold(self, values: Sequence[int]) -> bool:
         leaf: Callable[[Symbol], int] = lambda symbol: values[symbol.number]
@@ -232,9 +232,17 @@ def _decide(value: Dim, test: str) -> bool:
         return _test(int(value), test)
     truth = _test(hint(value), test)
     if not (is_nonnegative(value - (test == "zero")) or is_nonnegative(-value - 1)):
-        symbol = next(atom for atom in value.atoms() if isinstance(atom, Symbol))
-        symbol.guards.facts[value, test] = truth
+        _guards_of(value).facts[value, test] = truth
     return truth
+
+
+def is_pinned_to_one(extent: Dim) -> bool:
+    """Whether the program already relies on it being 1, as it does once a rule has broadcast it."""
+    return extent == 1 or (isinstance(extent, Poly) and _guards_of(extent).facts.get((extent - 1, "zero"), False))
+
+
+def _guards_of(value: Poly) -> Guards:
+    return next(atom for atom in value.atoms() if isinstance(atom, Symbol)).guards
 
 
 _atoms: weakref.WeakValueDictionary[tuple[type, Dims], Atom] = weakref.WeakValueDictionary()

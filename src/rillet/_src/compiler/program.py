@@ -15,7 +15,7 @@ from rillet._src.compiler.expr import Buffer
 from rillet._src.compiler.fusion import Kernel, Nest, buffers_read, fuse, row_axes
 from rillet._src.compiler.language import Module
 from rillet._src.compiler.nests import NestWriter
-from rillet._src.compiler.poly import Atom, Symbol, bounds, evaluate, typical
+from rillet._src.compiler.poly import Atom, Symbol, evaluate, typical
 from rillet._src.compiler.stage import Check, Stage
 from rillet._src.compiler.target import current_target
 from rillet._src.compiler.tiles import TileWriter
@@ -65,7 +65,7 @@ class Launch:
 def _nanoseconds(nest: Nest, leaf: Leaf) -> int:
     """A rough estimate, for one thread."""
     body = nest.body
-    size, terms = evaluate(body.size, leaf), max(1, evaluate(bounds(body.terms)[1] or 1, leaf))
+    size, terms = evaluate(body.size, leaf), evaluate(body.terms, leaf)
     if nest.contraction is None:
         return size * terms * (body.work + 4 * len(body.loads) + 6) // 100
     columns = evaluate(body.dims[-1], leaf)

@@ -84,8 +84,8 @@ class Body:
 
     @property
     def terms(self) -> Dim:
-        """How many terms are combined into each element."""
-        return product(v.extent for v in self.reductions[0].data[1]) if self.reductions else 1
+        """How many terms are combined into each element, at most."""
+        return _longest(self.reductions[0].data[1]) if self.reductions else 1
 
     def vectorises_terms(self) -> bool:
         """Whether vectors should run along the reduced axis, so that elements come one at a time."""
@@ -98,10 +98,15 @@ class Body:
                 return math.inf
             run = coalesce(variables, offsets)[-1]
             gathers = sum(stride(offset, run[-1]) not in (0, 1) for offset in offsets)
-            return (1 + 8 * gathers) / min(16, typical(product(v.extent for v in run)))
+            return (1 + 8 * gathers) / min(16, typical(_longest(run)))
 
         horizontal_step = 6 / typical(self.terms)
         return cost(self.reductions[0].data[1]) + horizontal_step < cost(self.variables)
+
+
+def _longest(variables: Sequence[Variable]) -> Dim:
+    """The last part of a split reduction is shorter than the others."""
+    return product(variable.extent if variable.high is None else variable.high + 1 for variable in variables)
 
 
 def coalesce(variables: Sequence[Variable], indices: Sequence[Dim]) -> list[list[Variable]]:

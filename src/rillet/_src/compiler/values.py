@@ -55,6 +55,10 @@ class Value(Scalar):
         return self._known
 
     @property
+    def has_fma(self) -> bool:
+        return self.function.target.has("fma") or not self.function.target.is_x86
+
+    @property
     def type(self) -> str:
         return llvm_type(self.dtype, self.lanes)
 
