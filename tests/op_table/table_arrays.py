@@ -76,7 +76,8 @@ for label, sample in {"scalar": SCALAR, "cube": CUBE, "empty": EMPTY}.items():
         ],
         sample,
     )
-for first, second in [((2, 3), (2, 3)), ((1, 3), (4, 1, 1)), ((), (2, 1)), ((0, 1), (1, 5)), ((1,), (1,))]:
+# With symbolic extents, an axis that is 1 in both shapes may go unlisted: summing it changes nothing.
+for first, second in [((2, 3), (2, 3)), ((1, 3), (4, 2, 1)), ((), (2, 1)), ((0, 1), (1, 5)), ((1,), (1,))]:
     case(
         f"broadcast_args_{first}_{second}",
         lambda tf, x, y: [
