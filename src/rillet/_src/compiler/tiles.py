@@ -25,6 +25,8 @@ class TileWriter(NestWriter):
         runs, rows_at = row_run(body.variables[:-1], self.left[1], self.right[1])
         outer = self.loops_over(runs)
         row_loops = [loop for loop in outer if rows_at is not None and loop.runs == [runs[rows_at]]]
+        for loop in outer:  # the fused stages may tell apart axes that the two operands do not
+            loop.runs = [part for run in loop.runs for part in coalesce(run, body.indices)]
         self.down = row_loops[0] if row_loops else None
         self.height = self.tile.rows if self.down else 1
         self.across = Loop([body.variables[-1:]], self.tile.width)
@@ -75,7 +77,7 @@ class TileWriter(NestWriter):
         for line in f.range(0, self.height if exact_rows else smaller(self.height, rows - row)):
             for _ in e.at_lanes(self.across.runs[0], column, tile.width, count):
                 if self.down:
-                    e.bind(self.down.runs[0], row + line)
+                    e.bind_apart(self.down.runs, row + line)
                 e.define(self.node, self.spilled.at(line * tile.width).load(tile.width))
                 self.finish_elements()
 
@@ -90,11 +92,11 @@ class TileWriter(NestWriter):
             e.bind(summed, 0)
             e.bind(self.across.runs[0], column)
             if self.down:
-                e.bind(self.down.runs[0], row)
+                e.bind_apart(self.down.runs, row)
             left, right = (e.base(buffer).at(e.index(offset)) for buffer, offset in (self.left, self.right))
         if tile.packed:
             right = right.at(column * e.index(tile.panel_stride // tile.width))
-        pitch = self._stride(self.left[1], self.down.runs[0]) if self.down else 0
+        pitch = self._stride(self.left[1], self.down.runs[-1]) if self.down else 0
         lines = [
             left.at((n if last_line is None else smaller(n, last_line)) * pitch) for n in range(self.height)
         ]
