@@ -139,14 +139,17 @@ def trace(tf, function, arrays, blur):
 def check_traced(real_tf, case, build, arrays, expected, blur):
     try:
         concrete = trace(rillet, build(rillet, case), arrays, blur)
-    except (ValueError, TypeError) as refusal:
+        results = run(rillet, concrete, arrays)
+    except (ValueError, TypeError, rillet.errors.OpError) as refusal:
+        if case.reference:
+            raise  # what the reference needs says nothing about the function
         # Some functions need a static shape. That is no fault if they need one in TensorFlow too.
         try:
-            trace(real_tf, build(real_tf, case), arrays, blur)
-        except (ValueError, TypeError):
+            run(real_tf, trace(real_tf, build(real_tf, case), arrays, blur), arrays)
+        except (ValueError, TypeError, real_tf.errors.OpError):
             return
         raise refusal
-    assert_same(case, run(rillet, concrete, arrays), expected)
+    assert_same(case, results, expected)
     present = [wanted for wanted in expected if wanted is not None]
     for output, wanted in zip(concrete.graph.outputs, present, strict=True):
         assert output.shape.is_compatible_with(wanted.shape)

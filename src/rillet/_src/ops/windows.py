@@ -95,8 +95,9 @@ def _slide(size: Dim, taps: Dim, stride: int, dilation: int, padding: tuple[int,
     span = (taps - 1) * dilation + 1
     if padding is None:
         steps = ceil_div(size, stride)
-        # The first case is the same number, in a form that stays constant when the size is a symbol.
-        total = span - 1 if stride == 1 or span == 1 else greatest((steps - 1) * stride + span - size, 0)
+        # The overhang is between span - stride and span - 1. Saying so keeps symbolic borders simple.
+        overhang = (steps - 1) * stride + span - size
+        total = 0 if span == 1 else overhang if span >= stride else greatest(overhang, 0)
         return Axis(size, taps, stride, dilation, total // 2, total - total // 2, steps)
     room = size + sum(padding) - span + stride
     if room <= -stride:
