@@ -107,6 +107,8 @@ for names, ops in GRADIENT_OPS.items():
             op, raw(op, names), normal(2, 37), 4 * normal(2, 37, seed=1), differentiable=op != "SoftsignGrad"
         )
         case(f"{op}_special", raw(op, names), *np.broadcast_arrays(*SPECIAL_PAIRS), differentiable=False)
+for op in GRADIENT_OPS["y dy"]:
+    case(f"{op}_complex", raw(op, "y dy"), complexes(5), complexes(5, seed=1))
 bad("ReluGrad_does_not_broadcast", raw("ReluGrad", "gradients features"), normal(2, 3), normal(3))
 bad("TanhGrad_does_not_broadcast", raw("TanhGrad", "y dy"), normal(3), normal(1))
 
@@ -178,6 +180,8 @@ case(
     SPECIAL,
     differentiable=False,
 )
+case("pow_whole_constants", lambda tf, x: [x**n for n in (5, 6, -3, -2)], SPECIAL, differentiable=False)
+case("pow_root_special", lambda tf, x: x**0.5, SPECIAL, differentiable=False)
 case("pow_negative_base", public("pow"), np.float32([-2, -1.5, 0, 0]), np.float32([3, 2, 2, 1]))
 case("pow_polynomial_at_zero", lambda tf, x: 7 + 3 * tf.pow(x, 1) + 5 * tf.pow(x, 2), np.float32([0, 1]))
 bad("pow_negative_exponent", public("pow"), integers(3), np.int32([1, -1, 2]))
@@ -219,6 +223,14 @@ case(
     ),
     normal(5),
     normal(5, seed=1),
+)
+case(
+    "through_complex_roots",
+    lambda tf, x: [
+        tf.cast(f(tf.cast(x, tf.complex128) * (1 + 2j) + 3j) * (2 - 1j), x.dtype)
+        for f in (tf.sqrt, tf.math.rsqrt, tf.math.reciprocal, tf.tanh, tf.sigmoid, lambda z: z**z)
+    ],
+    uniform(5),
 )
 for source, target in [("float32", "bfloat16"), ("float32", "float16"), ("float64", "float32")]:
     truncating = raw("Cast", DstT=target, Truncate=True)

@@ -6,13 +6,13 @@ In a partial, `g` is the factor, and the op's inputs and output follow it.
 from __future__ import annotations
 
 import functools
-import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rillet._src.core import dims, dtypes, elementary, errors, scalar
+from rillet._src.core import dims, dtypes, errors
 from rillet._src.core.dims import UNKNOWN, BadType, Dims
 from rillet._src.core.dtypes import DType
 from rillet._src.core.lowering import Grid, Index, Lowering
@@ -21,8 +21,10 @@ from rillet._src.core.scalar import Scalar, select
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.table import lookup
 from rillet._src.core.tensor import Tensor
+from rillet._src.ops.exponents import power_of_arrays, power_of_elements
 from rillet._src.ops.logic import Equal, SelectV2
 from rillet._src.ops.pointwise import (
+    Formula,
     Guard,
     binary,
     choose,
@@ -38,7 +40,6 @@ from rillet._src.ops.pointwise import (
     remainder,
     rounded_once,
     same_shape,
-    sqrt,
     unary,
 )
 
@@ -94,11 +95,11 @@ Square = pointwise(
     "Square", unary("numbertype"), lambda x: x * x, [lambda g, x, y: g * (x * 2)], kernel=np.square
 )
 
-_squared_magnitude = either(lambda x: x * x, lambda x: x * x.conj())
+_conjugated = either(lambda x: x, lambda x: x.conj())
 SquaredDifference = pointwise(
     "SquaredDifference",
     binary("inexact, index"),
-    lambda x, y: _squared_magnitude(x - y),
+    lambda x, y: (difference := x - y) * _conjugated(difference),
     [lambda g, x, y, z: g * 2 * _conjugate(x - y), lambda g, x, y, z: g * 2 * _conjugate(y - x)],
 )
 
@@ -185,76 +186,46 @@ DivNoNan: Op = pointwise(
 )
 
 
-def _reciprocal_ops(name: str) -> tuple[Op, Op]:
+def _with_gradient_op(
+    name: str, formula: Formula, kernel: Formula, backward: Formula, curvature: Callable[..., Tensor]
+) -> tuple[Op, Op]:
+    """A function with a pole, and the op that is `backward(y, dy)`, whose partial in `y` is `curvature`.
+
+    As in TensorFlow, that op conjugates a complex `y`, and gives 0 for a `dy` of 0 even at the pole.
+    """
     gradient: Op = pointwise(
         f"{name}Grad",
         OUTPUT_GRADIENT,
-        lambda y, dy: _unless_zero(dy, -dy * (y * y)),
-        [lambda g, y, dy, z: g * -2 * dy * y, lambda g, y, dy, z: gradient(y, g)],
+        lambda y, dy: _unless_zero(dy, backward(_conjugated(y), dy)),
+        [
+            lambda g, y, dy, z: _conjugate(curvature(g, _conjugate(y), dy, z)),
+            lambda g, y, dy, z: gradient(y, g),
+        ],
         rule=same_shape,
     )
-    partials = [lambda g, x, y: gradient(y, g)]
-    return pointwise(name, unary("inexact"), lambda x: 1 / x, partials, kernel=np.reciprocal), gradient
+    partials = [lambda g, x, y: gradient(_conjugate(y), g)]
+    return pointwise(name, unary("inexact"), formula, partials, kernel=kernel), gradient
 
 
-Reciprocal, ReciprocalGrad = _reciprocal_ops("Reciprocal")
-Inv, InvGrad = _reciprocal_ops("Inv")
+(Reciprocal, ReciprocalGrad), (Inv, InvGrad) = (
+    _with_gradient_op(
+        name, lambda x: 1 / x, np.reciprocal, lambda y, dy: -dy * (y * y), lambda g, y, dy, z: g * -2 * dy * y
+    )
+    for name in ("Reciprocal", "Inv")
+)
 
 # Powers
 
-Sqrt = pointwise("Sqrt", unary("inexact"), sqrt, [lambda g, x, y: SqrtGrad(y, g)], kernel=np.sqrt)
-SqrtGrad: Op = pointwise(
-    "SqrtGrad",
-    OUTPUT_GRADIENT,
-    lambda y, dy: _unless_zero(dy, 0.5 * dy / y),
-    [lambda g, y, dy, z: -(g / y) * z, lambda g, y, dy, z: SqrtGrad(y, g)],
-    rule=same_shape,
+Sqrt, SqrtGrad = _with_gradient_op(
+    "Sqrt", Scalar.sqrt, np.sqrt, lambda y, dy: 0.5 * dy / y, lambda g, y, dy, z: -(g / y) * z
 )
-Rsqrt = pointwise("Rsqrt", unary("inexact"), lambda x: 1 / sqrt(x), [lambda g, x, y: RsqrtGrad(y, g)])
-RsqrtGrad: Op = pointwise(
-    "RsqrtGrad",
-    OUTPUT_GRADIENT,
-    lambda y, dy: _unless_zero(dy, -0.5 * (dy * y) * (y * y)),
-    [lambda g, y, dy, z: -1.5 * g * dy * Square(y), lambda g, y, dy, z: RsqrtGrad(y, g)],
-    rule=same_shape,
+Rsqrt, RsqrtGrad = _with_gradient_op(
+    "Rsqrt",
+    lambda x: 1 / x.sqrt(),
+    rounded_once(lambda x: 1 / np.sqrt(x)),
+    lambda y, dy: -0.5 * (dy * y) * (y * y),
+    lambda g, y, dy, z: -1.5 * g * dy * Square(y),
 )
-
-
-def _repeated_product(x: Scalar, count: int) -> Scalar:
-    if count < 2:
-        return x if count else x.like(1)
-    half = _repeated_product(x, count // 2)
-    return half * half * x if count % 2 else half * half
-
-
-@scalar.elementary
-def _integer_power(x: Scalar, y: Scalar) -> Scalar:
-    result = x.like(1)
-    for bit in range(8 * x.dtype.size - 1):
-        result = select((y & (1 << bit)).not_equal(0), result * x, result)
-        x = x * x
-    return result
-
-
-def _power(x: Scalar, y: Scalar) -> Scalar:
-    known = y.known
-    if x.dtype.is_integer:
-        return _integer_power(x, y) if known is None else _repeated_product(x, int(known))
-    if known is not None and known in (0, 1, 2, 3, 4):  # longer products would lose accuracy
-        return _repeated_product(x, int(known))
-    if known == -1:
-        return 1 / x
-    if known in (0.5, -0.5):
-        root = select(x.equal(-math.inf), math.inf, abs(x.sqrt()))
-        return root if known == 0.5 else 1 / root
-    return elementary.power(x, y)
-
-
-def _power_kernel(x: Array, y: Array) -> Any:
-    result = np.power(x, y)
-    if x.dtype.kind == "f" and (y == 0.5).any():  # NumPy may take a square root, which differs at -0 and -inf
-        return np.where((y == 0.5) & ((x == 0) | (x == -math.inf)), abs(x), result)
-    return result
 
 
 def _base_partial(g: Tensor, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
@@ -272,9 +243,10 @@ def _exponent_partial(g: Tensor, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
 Pow = pointwise(
     "Pow",
     binary("inexact, signed"),
-    _power,
+    power_of_elements,
     [_base_partial, _exponent_partial],
-    kernel=rounded_once(_power_kernel),
+    kernel=rounded_once(power_of_arrays),
+    native=lambda x, y: y.rank > 0 and is_large(x, y),  # only the kernel sees the value of an eager exponent
     guard=Guard(lambda y: y < 0, "needs integer exponents of at least 0, got a negative one"),
 )
 
@@ -286,6 +258,7 @@ Maximum = pointwise(
     Scalar.maximum,
     [lambda g, x, y, z: SelectV2(x >= y, g, 0), lambda g, x, y, z: SelectV2(x >= y, 0, g)],
     kernel=np.maximum,
+    native=is_large,
     symbolic=dims.greatest,
 )
 Minimum = pointwise(
@@ -294,6 +267,7 @@ Minimum = pointwise(
     Scalar.minimum,
     [lambda g, x, y, z: SelectV2(x <= y, g, 0), lambda g, x, y, z: SelectV2(x <= y, 0, g)],
     kernel=np.minimum,
+    native=is_large,
     symbolic=dims.least,
 )
 
@@ -322,7 +296,7 @@ Abs = pointwise("Abs", unary("floating, signed"), abs, [lambda g, x, y: g * Sign
 Sign: Op = pointwise(
     "Sign",
     unary("inexact, signed"),
-    lambda x: select(x > 0, 1, select(x < 0, -1, x)),
+    lambda x: select(x > 0, 1, select(x < 0, -1, abs(x))),
     [zero_partial],
     kernel=np.sign,
 )

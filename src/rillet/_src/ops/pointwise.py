@@ -46,7 +46,6 @@ not_equal = either(Scalar.not_equal, np.not_equal)
 copysign = either(Scalar.copysign, np.copysign)
 remainder = either(Scalar.remainder, np.fmod)
 floor = either(Scalar.floor, np.floor)
-sqrt = either(Scalar.sqrt, np.sqrt)
 
 
 def is_integer(x: Scalar | Array) -> bool:
@@ -166,11 +165,13 @@ def pointwise(
     rule: Callable[..., Dims | None] = broadcast_shape,
     symbolic: Formula | None = None,
     guard: Guard | None = None,
+    native: Callable[..., bool] | None = None,
 ) -> Op:
     """Define a pointwise op.
 
     `formula` never sees a 16-bit float. `partials` is None if asking for a gradient is an error.
-    `symbolic` is the op on single extents. Large eager calls are compiled, unless `kernel` is a ufunc.
+    `symbolic` is the op on single extents. By default, large eager calls are compiled unless `kernel` is a
+    ufunc.
     """
     on_arrays = rounded_once(formula) if kernel == "formula" else kernel
     broadcasts = rule is not same_shape and len(partials or ()) > 1
@@ -184,7 +185,7 @@ def pointwise(
         if symbolic is None
         else lambda *arrays: np.frompyfunc(symbolic, len(arrays), 1)(*arrays),
         lower=lower_formula(formula, guard),
-        native=_is_large_and_narrow if isinstance(kernel, np.ufunc) else is_large,
+        native=native or (_is_large_and_narrow if isinstance(kernel, np.ufunc) else is_large),
         vjp=None if partials is None else vjp_from(partials, broadcasts),
         partials=partials,
     )

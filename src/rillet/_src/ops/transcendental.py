@@ -11,11 +11,11 @@ from rillet._src.core import elementary
 from rillet._src.core.op import Op
 from rillet._src.core.tensor import Tensor
 from rillet._src.ops.arithmetic import Cast, Sqrt, Square
-from rillet._src.ops.pointwise import Formula, binary, choose, either, equal, pointwise, unary
+from rillet._src.ops.pointwise import Formula, binary, choose, either, equal, is_large, pointwise, unary
 
 
 def _function(name: str, formula: Formula, ufunc: np.ufunc, partial: Callable[..., Tensor]) -> Op:
-    return pointwise(name, unary("inexact"), formula, [partial], kernel=ufunc)
+    return pointwise(name, unary("inexact"), formula, [partial], kernel=ufunc, native=is_large)
 
 
 Exp = _function("Exp", elementary.exp, np.exp, lambda g, x, y: g * y)
