@@ -214,10 +214,9 @@ def _per_row(loss: Tensor, logits: Tensor) -> Tensor:
     return as_tensor(views.Reshape(loss, as_tensor(_leading_shape(logits), hint=dtypes.int32)))
 
 
-def _logits(logits: Any) -> Tensor:
-    x = as_tensor(logits)
+def _with_classes(x: Tensor, name: str) -> Tensor:
     if x.shape.rank == 0:
-        raise ValueError("A softmax cross-entropy needs logits of rank at least 1, got a scalar.")
+        raise ValueError(f"A softmax cross-entropy needs {name} of rank at least 1, got a scalar.")
     return x
 
 
@@ -225,16 +224,17 @@ def softmax_cross_entropy_with_logits(
     labels: Any, logits: Any, axis: int = -1, name: str | None = None
 ) -> Tensor:
     """The cross-entropy between the distributions `labels` and `softmax(logits)`, which lie along `axis`."""
-    op, given = losses.SoftmaxCrossEntropyWithLogits, _logits(logits)
+    op, given = losses.SoftmaxCrossEntropyWithLogits, _with_classes(as_tensor(logits), "logits")
     x = _move_axis(op, widened(given), axis)
-    wanted = _move_axis(op, converted(as_tensor(labels, hint=x.dtype), x.dtype), axis)
+    wanted = _with_classes(as_tensor(labels, hint=x.dtype), "labels")
+    wanted = _move_axis(op, converted(wanted, x.dtype), axis)
     loss, _ = op(_as_rows(x), _as_rows(wanted))
     return converted(_per_row(loss, x), given.dtype)
 
 
 def sparse_softmax_cross_entropy_with_logits(labels: Any, logits: Any, name: str | None = None) -> Tensor:
     """Minus the log of the probability that `softmax(logits)` gives to each class number in `labels`."""
-    x, classes = _logits(logits), as_tensor(labels, hint=dtypes.int32)
+    x, classes = _with_classes(as_tensor(logits), "logits"), as_tensor(labels, hint=dtypes.int32)
     if not classes.shape.is_compatible_with(x.shape[:-1]):
         raise ValueError(
             f"Needs labels shaped as logits less the last axis, got {classes.shape} and {x.shape}."

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rillet._src.core import errors
+from rillet._src.core.dims import BadInput
 from rillet._src.core.lowering import Grid, Lowering
 from rillet._src.core.op import Call, Op
 from rillet._src.core.spec import Array, Spec
@@ -44,7 +44,7 @@ def _assert_rule(condition: Spec, data: list[Spec], summarize: int) -> None:
 def _assert(condition: Array, data: list[Array], summarize: int) -> None:
     if not condition:
         shown = " ".join(_summary(array, summarize) for array in data)
-        raise errors.InvalidArgumentError(None, None, f"Assert: assertion failed: {shown}")
+        raise BadInput(f"assertion failed: {shown}")
 
 
 def _lower_assert(L: Lowering, condition: Grid, data: list[Grid], summarize: int) -> None:
@@ -67,9 +67,7 @@ NoOp = Op("NoOp", "->", kernel=lambda: None, lower=lambda L: None)
 def _check_numerics(tensor: Array, message: str) -> Array:
     if not np.isfinite(tensor).all():
         found = [name for name, test in (("Inf", np.isinf), ("NaN", np.isnan)) if test(tensor).any()]
-        raise errors.InvalidArgumentError(
-            None, None, f"CheckNumerics: {message} : Tensor had {' and '.join(found)} values"
-        )
+        raise BadInput(f"{message} : Tensor had {' and '.join(found)} values")
     return tensor
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from rillet._src.core import elementary, errors
+from rillet._src.core import elementary
 from rillet._src.core.convert import as_tensor
 from rillet._src.core.dims import BadInput, Dims, broadcast, equal, is_static, merge, show
 from rillet._src.core.lowering import Grid, Index, Lowering
@@ -95,12 +95,7 @@ def _sparse_rule(features: Spec, labels: Spec) -> list[Dims]:
 
 def _report_label(labels: Array, classes: Array) -> None:
     row = ((labels < 0) | (labels >= classes)).argmax()
-    raise errors.InvalidArgumentError(
-        None,
-        None,
-        f"SparseSoftmaxCrossEntropyWithLogits: needs labels in the range [0, {classes}), "
-        f"got {labels[row]} in row {row}",
-    )
+    raise BadInput(f"needs labels in the range [0, {classes}), got {labels[row]} in row {row}")
 
 
 def _lower_sparse(L: Lowering, features: Grid, labels: Grid) -> list[Grid]:

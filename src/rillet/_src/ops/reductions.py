@@ -134,10 +134,7 @@ def _source(index: Index, inner: Index, positions: Sequence[int], rank: int) -> 
 def _lower_by(how: Combiner) -> Callable[..., Grid]:
     def lower(L: Lowering, x: Grid, axes: Grid, keep_dims: bool) -> Grid:
         positions = _positions(axes.integers(), len(x.dims))
-        if not positions:
-            return x
-        result = _combine(L, how, x, positions, Scalar.widened)
-        return result if result.dtype is x.dtype else L.map(L.dims, lambda i: result[i].cast(x.dtype))
+        return _combine(L, how, x, positions, lambda element: element) if positions else x
 
     return lower
 
