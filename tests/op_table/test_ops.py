@@ -20,7 +20,7 @@ TOLERANCES = {  # relative, absolute
     "complex128": (1e-10, 1e-12),
 }
 # These need a variable, a function or a feed, and are tested with those.
-NOT_IN_TABLES = re.compile(r"Const|Placeholder|Var[A-Z]\w*|\w*Variable\w*|Resource\w+|\w*PartitionedCall")
+NOT_IN_TABLES = re.compile(r"Const|Placeholder|Var[A-Z]\w*|\w*Variable\w*|\w*Resource\w+|\w*PartitionedCall")
 SELECTIONS = {
     "case": lambda case: not case.error,
     "bad_case": lambda case: case.error,
