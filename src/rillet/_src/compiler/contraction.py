@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from rillet._src.compiler.expr import Buffer, Expr
@@ -14,7 +13,8 @@ from rillet._src.compiler.poly import Poly, Variable, flatten, fresh_index, stri
 from rillet._src.compiler.stage import Stage, coalesce
 from rillet._src.compiler.target import current_target
 from rillet._src.core import dtypes
-from rillet._src.core.dims import Dim, Dims, ceil_div, product
+from rillet._src.core.dims import Dim, Dims, ceil_div, least, product
+from rillet._src.core.dtypes import DType
 from rillet._src.core.lowering import Index
 from rillet._src.core.scalar import Scalar, working_dtype
 
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _CACHE_BYTES = 512 << 10  # what a task can count on keeping in the second-level cache
 _REREAD = 1e6  # tiles read their operands in place, so any arithmetic on those is done beforehand
 
+Loads = Callable[[Index, Index], Expr]
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -32,30 +34,27 @@ class Tile:
     rows: int
     vectors: int
     lanes: int
-    packed: bool = False
-    """Whether the right operand is laid out as whole panels: its offset then ignores the panel."""
-    panel_stride: Dim = 0
+    fold: int = 1
+    """How many consecutive terms of each column lie side by side in the lanes. Narrow results fill them so."""
+    panel_stride: Dim | None = None
+    """Set if the right operand is packed into panels this far apart. Its offset then ignores the column."""
 
     @property
     def width(self) -> int:
-        return self.vectors * self.lanes
+        return self.vectors * self.lanes // self.fold
 
 
-def choose_tile(rows: Dim, columns: Dim, element_bytes: int) -> Tile:
+def choose_tile(rows: Dim, columns: Dim, element_bytes: int, folds: Sequence[int]) -> Tile:
     """The tile with the fewest cycles, for a core that does two multiply-adds and two loads in each."""
     target = current_target()
     lanes = target.vector_bytes // element_bytes
-    vectors = -(-typical(columns) // lanes)
 
     def cycles(tile: Tile) -> float:
         per_term = max(tile.rows * tile.vectors / 2, (tile.rows + tile.vectors) / 2, 4)
         per_term += 0.15 * tile.vectors + 0.05 * tile.rows  # the loads are not quite free
-        tall = typical(rows) / tile.rows
-        return (
-            (math.ceil(tall) if isinstance(rows, int) else tall + 0.5)
-            * -(-vectors // tile.vectors)
-            * per_term
-        )
+        tall = -(-rows // tile.rows) if isinstance(rows, int) else typical(rows) / tile.rows + 0.5
+        folding = 1 if tile.fold == 1 else 1.2 / tile.fold  # for the packing, and the sums across lanes
+        return tall * -(-typical(columns) // tile.width) * per_term * folding
 
     def fits(tile: Tile) -> bool:
         # Rows that need clamping take a general register each.
@@ -63,8 +62,13 @@ def choose_tile(rows: Dim, columns: Dim, element_bytes: int) -> Tile:
         spare = tile.vectors + 1 if tile.rows > 1 else 1
         return tile.rows * tile.vectors + spare <= target.registers and (exact or tile.rows <= 8)
 
-    widest = min(vectors, 8 if isinstance(columns, int) else 4)
-    tiles = [Tile(r, v, lanes) for v in range(widest, 0, -1) for r in range(1, min(typical(rows), 14) + 1)]
+    tiles = [
+        Tile(height, vectors, lanes, fold)
+        for fold in folds
+        for vectors in range(8 if isinstance(columns, int) else 4, 0, -1)
+        for height in range(1, min(typical(rows), 14) + 1)
+        if (vectors - 1) * lanes < typical(columns) * fold and lanes >= 2 * fold
+    ]
     return min(filter(fits, tiles), key=cycles)
 
 
@@ -88,80 +92,88 @@ def lower(lowerer: Lowerer, dims: Dims, extents: Dims, left: Factor, right: Fact
         and product(extents) not in (0, 1)
         and not any(variables_of(position) & column for position in left[1](index, inner))
         and all(_is_linear(position) for _, at in (left, right) for position in at(index, inner))
+        # A row or two against a transposed matrix is quicker as dot products than by way of packing.
+        and (typical(product(dims[:-1])) > 2 or bool(variables_of(right[1](index, inner)[-1]) & column))
     )
     if not tiled:
         term: Callable[[Index, Index], Scalar] = lambda i, k: (
             left[0][left[1](i, k)] * right[0][right[1](i, k)]
         )
         return lowerer.converted(lowerer.reduce("add", dims, extents, term), dtype)
-    parts = _parts_of_sum(dims, extents, left[0], right[0])
-    if parts == 1:
-        return lowerer.converted(_tiled(lowerer, dims, extents, left, right), dtype)
-    length = extents[0] // parts
-
-    def in_part(factor: Factor) -> Factor:
-        return factor[0], lambda index, inner: factor[1](
-            index[1:], (index[0] * length + inner[0], *inner[1:])
-        )
-
-    partial = _tiled(lowerer, (parts, *dims), (length, *extents[1:]), in_part(left), in_part(right))
-    return lowerer.converted(lowerer.combined("add", partial), dtype)
+    length = _part_length(dims, extents, left[0], right[0])
+    result = _tiled(lowerer, dims, extents, left, right, length)
+    return lowerer.converted(result if length is None else lowerer.combined("add", result), dtype)
 
 
 def _is_linear(index: Dim) -> bool:
     return all(isinstance(v, Variable) and stride(index, v) is not None for v in variables_of(index))
 
 
-def _parts_of_sum(dims: Dims, extents: Dims, left: LazyGrid, right: LazyGrid) -> Dim:
-    """Into how many parts to cut a long sum with a small result, so that each part's operands stay in cache."""
-    operands, result = left.typical_size + right.typical_size, typical(product(dims))
-    wanted, most = -(-operands * left.dtype.size // _CACHE_BYTES), operands // (2 * result)
-    first = extents[0]
-    if wanted == 1 or typical(product(extents)) < 2048:
-        return 1
-    if not isinstance(first, int):
-        return first if typical(first) <= 4 * most and len(extents) > 1 else 1
-    choices = [n for n in range(2, min(first, most, 8 * wanted) + 1) if first % n == 0]
-    return min(choices, key=lambda n: (n < wanted, n % 2 and n < 8, abs(n - wanted)), default=1)
+def _part_length(dims: Dims, extents: Dims, left: LazyGrid, right: LazyGrid) -> int | None:
+    """A long sum with a small result is cut along its first axis, into parts whose operands stay in cache."""
+    operands, first = left.typical_size + right.typical_size, typical(extents[0])
+    wanted = -(-operands * left.dtype.size // _CACHE_BYTES)
+    parts = min(first, 1 << (wanted - 1).bit_length(), operands // (2 * typical(product(dims))))
+    return -(-first // parts) if parts > 1 and typical(product(extents)) >= 2048 else None
 
 
-def _tiled(lowerer: Lowerer, dims: Dims, extents: Dims, left: Factor, right: Factor) -> LazyGrid:
+def _tiled(
+    lowerer: Lowerer, dims: Dims, extents: Dims, left: Factor, right: Factor, length: int | None
+) -> LazyGrid:
+    """With a `length`, the result has one more leading axis: the parts of the sum."""
     op = lowerer.table.op
 
     def fill(buffer: Buffer) -> None:
-        (index, variables), (inner, _) = fresh_index(dims), fresh_index(extents)
-        load_left = _linear_loads(lowerer, left, index, inner)
-        load_right: Callable[[Index, Index], Expr] = lambda i, k: right[0][right[1](i, k)]
-        source = load_right(index, inner)
-        is_right_axis = [bool(variables_of(at) & source.variables) for at in index[:-1]]
-        as_packed = flatten([at * used for at, used in zip(index, is_right_axis, strict=False)], dims[:-1])
-        runs, rows_at = row_run(variables[:-1], load_left(index, inner).data[1], as_packed)
-        tile = choose_tile(
-            1 if rows_at is None else product(v.extent for v in runs[rows_at]), dims[-1], buffer.dtype.size
-        )
-        uses = typical(product(size for size, used in zip(dims, is_right_axis, strict=False) if not used))
-        if _should_pack(source, variables[-1], tile, uses, typical(product(extents))):
-            load_right, panel_stride = _pack(lowerer, dims, extents, is_right_axis, load_right, tile, buffer)
-            tile = Tile(tile.rows, tile.vectors, tile.lanes, True, panel_stride)
+        tile, load_left, load_right = _arrange(lowerer, dims, extents, left, right, may_fold=length is None)
 
         def value(index: Index) -> Expr:
-            inner, summed = fresh_index(extents)
-            operands = load_left(index, inner), load_right(index, inner)
+            own: Dims = (*extents[:-1], extents[-1] // tile.fold)
+            start: Dim = 0
+            if length is not None:
+                start, index = index[0] * length, index[1:]
+                own = length if own[0] % length == 0 else least(length, own[0] - start), *own[1:]
+            inner, summed = fresh_index(own)
+            inner = start + inner[0], *inner[1:]
+            operands = load_left(index, (*inner[:-1], inner[-1] * tile.fold)), load_right(index, inner)
             return lowerer.pool.make("contract", buffer.dtype, operands, (tile, tuple(summed)))
 
-        lowerer.add(Stage(dims, value, buffer, None, [op]))
+        lowerer.add(Stage(buffer.dims, value, buffer, None, [op]))
 
     sources = [(grid, _REREAD * grid.typical_size) for grid, _ in (left, right)]
-    return lowerer.filled(left[0].dtype, dims, sources, fill)
+    parts = () if length is None else (ceil_div(extents[0], length),)
+    return lowerer.filled(left[0].dtype, (*parts, *dims), sources, fill)
+
+
+def _arrange(
+    lowerer: Lowerer, dims: Dims, extents: Dims, left: Factor, right: Factor, may_fold: bool
+) -> tuple[Tile, Loads, Loads]:
+    """The tile, and the two operands in the layout that it reads."""
+    (index, variables), (inner, summed) = fresh_index(dims), fresh_index(extents)
+    load_left = _linear_loads(lowerer, left, index, inner)
+    load_right: Loads = lambda i, k: right[0][right[1](i, k)]
+    left_offset, source = load_left(index, inner).data[1], load_right(index, inner)
+    own_axes = tuple(
+        size if variables_of(at) & source.variables else 1 for at, size in zip(index, dims, strict=True)
+    )[:-1]
+    runs, rows_at = row_run(variables[:-1], left_offset, flatten(index[:-1], own_axes))
+    rows = 1 if rows_at is None else product(variable.extent for variable in runs[rows_at])
+    uses = typical(product(dims[:-1])) // typical(product(own_axes))
+    folds = [1]
+    if may_fold and uses >= 256 and extents[-1] != 1 and stride(left_offset, summed[-1]) == 1:
+        folds += [fold for fold in (2, 4) if extents[-1] % fold == 0]
+    tile = choose_tile(rows, dims[-1], source.dtype.size, folds)
+    if not _should_pack(source, variables[-1], tile, uses, typical(product(extents))):
+        return tile, load_left, load_right
+    terms = (*extents[:-1], extents[-1] // tile.fold)
+    tile = replace(tile, panel_stride=product(extents) * tile.width)
+    return tile, load_left, _pack(lowerer, own_axes, dims[-1], terms, load_right, tile, source.dtype)
 
 
 def _is_linear_load(value: Expr) -> bool:
     return value.kind == "load" and _is_linear(value.data[1])
 
 
-def _linear_loads(
-    lowerer: Lowerer, factor: Factor, index: Index, inner: Index
-) -> Callable[[Index, Index], Expr]:
+def _linear_loads(lowerer: Lowerer, factor: Factor, index: Index, inner: Index) -> Loads:
     """The factor's elements as loads with constant strides, from a copy if its own are not."""
     grid, at = factor
     if not _is_linear_load(grid[at(index, inner)]):
@@ -171,7 +183,7 @@ def _linear_loads(
 
 def _should_pack(source: Expr, column: Variable, tile: Tile, uses: int, terms: int) -> bool:
     """`uses` is how many rows meet each element of the right operand."""
-    if not _is_linear_load(source) or stride(source.data[1], column) != 1:
+    if tile.fold > 1 or not _is_linear_load(source) or stride(source.data[1], column) != 1:
         return True
     buffer: Buffer = source.data[0]
     ragged = not isinstance(column.extent, int) or column.extent % tile.lanes != 0
@@ -187,36 +199,24 @@ def _should_pack(source: Expr, column: Variable, tile: Tile, uses: int, terms: i
 
 
 def _pack(
-    lowerer: Lowerer,
-    dims: Dims,
-    extents: Dims,
-    is_right_axis: Sequence[bool],
-    load: Callable[[Index, Index], Expr],
-    tile: Tile,
-    like: Buffer,
-) -> tuple[Callable[[Index, Index], Expr], Dim]:
-    """Copy the right operand into [its output axes, panel, summed axes, column]. Columns past the last are left unset."""
-    outer = tuple(size if used else 1 for size, used in zip(dims, is_right_axis, strict=False))
-    columns, width = dims[-1], tile.width
-    packed = Buffer(like.dtype, (*outer, ceil_div(columns, width), *extents, width))
+    lowerer: Lowerer, outer: Dims, columns: Dim, terms: Dims, load: Loads, tile: Tile, dtype: DType
+) -> Loads:
+    """Copy the right operand to [outer, panel, terms, column, fold]. Columns past the last are left unset."""
+    width, split = tile.width, len(outer)
+    packed = Buffer(dtype, (*outer, ceil_div(columns, width), *terms, width, tile.fold))
     whole = columns // width
 
     def element(first: Dim, index: Index) -> Any:
-        *before, panel = index[: len(outer) + 1]
-        return load((*before, (first + panel) * width + index[-1]), index[len(outer) + 1 : -1])
+        panel, *inner, last, column, folded = index[split:]
+        return load((*index[:split], (first + panel) * width + column), (*inner, last * tile.fold + folded))
 
     def place(first: Dim, index: Index) -> Dim:
-        return flatten(
-            (*index[: len(outer)], first + index[len(outer)], *index[len(outer) + 1 :]), packed.dims
-        )
+        return flatten((*index[:split], first + index[split], *index[split + 1 :]), packed.dims)
 
     for first, panels, count in (0, whole, width), (whole, 1, columns - whole * width):
         if isinstance(columns, Poly) or panels * count:
-            piece = (*outer, panels, *extents, count)
             value, where = functools.partial(element, first), functools.partial(place, first)
-            lowerer.add(Stage(piece, value, packed, where, ["pack"]))
-
-    def packed_load(index: Index, inner: Index) -> Expr:
-        return lowerer.pool.load(packed, flatten((*index[:-1], 0, *inner, 0), packed.dims))
-
-    return packed_load, product(extents) * width
+            lowerer.add(Stage((*outer, panels, *terms, count, tile.fold), value, packed, where, ["pack"]))
+    return lambda index, inner: lowerer.pool.load(
+        packed, flatten((*index[:-1], 0, *inner, 0, 0), packed.dims)
+    )

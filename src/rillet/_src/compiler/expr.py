@@ -63,6 +63,8 @@ class Expr(Scalar):
             self.variables -= set(data[1])
 
     def indices(self) -> Iterable[Dim]:
+        if self.kind in ("reduce", "contract"):
+            return [variable.extent for variable in self.data[1] if variables_of(variable.extent)]
         if self.kind == "within":
             return [end for limits in self.data for end in limits]
         return [self.data[1]] if self.kind == "load" else [self.data] if self.kind == "number" else ()

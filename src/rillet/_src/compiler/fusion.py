@@ -204,23 +204,23 @@ def _ways_to_cut(nest: Nest) -> list[Dim]:
     if nest.alone:
         return []
     small = typical(body.size * body.terms) <= _SMALL_WORK and isinstance(body.size * body.terms, int)
-    last = len(body.dims)
-    if nest.contraction is not None:
-        left, right = (operand.data for operand in body.reductions[0].operands)
-        runs, rows_at = row_run(body.variables[:-1], left[1], right[1])
-        reused = right[0].typical_bytes <= _SHARED_OPERAND_BYTES
-        outer = body.variables[:-1] if reused else [v for run in runs[:rows_at] for v in run]
-        # A block of rows must not take whole tiles apart, nor fetch a large right operand again.
-        last = 0 if not outer else body.index.index(outer[-1].poly) + 1
-        if (
-            not reused
-            and outer
-            and stride(right[1], outer[0]) == 0
-            and typical(body.size) < right[0].typical_bytes
-        ):
-            last = 0
+    last = len(body.dims) if nest.contraction is None else _axes_outside_tiles(body)
     counts = [product(body.dims[:axes]) for axes in range(1, last + 1)]
     return [1] * small + [rows for rows in dict.fromkeys(counts) if rows != 1]
+
+
+def _axes_outside_tiles(body: Body) -> int:
+    """How many leading axes of a contraction can be cut without slowing it."""
+    left, right = (operand.data for operand in body.reductions[0].operands)
+    runs, rows_at = row_run(body.variables[:-1], left[1], right[1])
+    # Each block fetches the right operand again, and a tile's rows must stay evenly spaced.
+    is_small = right[0].typical_bytes <= _SHARED_OPERAND_BYTES
+    outer = [variable for run in runs[: 1 if rows_at == 0 and is_small else rows_at] for variable in run]
+    if not outer or not (
+        is_small or stride(right[1], outer[0]) != 0 or typical(body.size) >= right[0].typical_bytes
+    ):
+        return 0
+    return body.index.index(outer[-1].poly) + 1
 
 
 class Kernel(_Group[Nest]):

@@ -50,6 +50,15 @@ class Pointer:
             text = f"call {kind} @llvm.masked.{name}({self._aligned}, {self._mask(mask)}, {kind} zeroinitializer)"
         return self.function.value(text, self._stored, lanes).cast(self.dtype)
 
+    def load_repeated(self, count: int, lanes: int) -> Any:
+        """`count` consecutive elements, over and over."""
+        if count * self.dtype.size == 8 and count > 1:  # as one number, which LLVM knows how to broadcast
+            pair = Pointer(self.function, dtypes.float64, self.ref)
+            bits = pair.function.value(f"load double, {pair}, align 1", pair.dtype).splat(lanes // count)
+            return self.function.value(f"bitcast {bits} to {llvm_type(self.dtype, lanes)}", self.dtype, lanes)
+        loaded = self.load(count)
+        return loaded.splat(lanes) if count == 1 else loaded.shuffle([lane % count for lane in range(lanes)])
+
     def store(self, value: Any, mask: Value | None = None) -> None:
         stored = (self.function.constant(value, self.dtype) if isinstance(value, int) else value).cast(
             self._stored
@@ -64,9 +73,6 @@ class Pointer:
 
     def _mask(self, mask: Value | None) -> Value:
         return self.function.constant(True, dtypes.bool_).splat(self.lanes) if mask is None else mask
-
-    def prefetch(self) -> None:
-        self.function.emit(f"call void @llvm.prefetch({self}, i32 0, i32 3, i32 1)")
 
     def load_atomic(self) -> Value:
         return self.function.value(f"load atomic i64, {self} seq_cst, align 8", dtypes.int64)

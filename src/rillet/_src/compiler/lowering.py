@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rillet._src.compiler import contraction
-from rillet._src.compiler.expr import Buffer, Expr
+from rillet._src.compiler.expr import Buffer, Expr, walk
 from rillet._src.compiler.grids import GridTable, LazyGrid
 from rillet._src.compiler.poly import (
     Poly,
@@ -137,7 +137,7 @@ class Lowerer:
         count = product(extents)
         if count == 0:
             return self.map(dims, lambda index: self.constant(identity_of(how, dtype), dtype))
-        if is_static(extents) and count <= (_UNROLLED_TERMS if len(extents) > 1 else 4):
+        if is_static(extents) and count <= self._most_unrolled(dims, extents, term):
             window = list(np.ndindex(*map(int, extents)))
             return self.map(
                 dims, lambda index: functools.reduce(COMBINERS[how], [term(index, i) for i in window])
@@ -147,6 +147,12 @@ class Lowerer:
             axis = next(axis for axis, extent in enumerate(extents) if extent != 1 and typical(extent) > 1)
             return self._reduce_in_parts(how, dims, extents, term, axis)
         return self._reduction(how, dims, lambda index: extents, term, typical(count))
+
+    def _most_unrolled(self, dims: Dims, extents: Dims, term: Callable[[Index, Index], Scalar]) -> int:
+        sample = self.table.probe(dims, lambda index: term(index, fresh_index(extents)[0]))[0]
+        if not is_static(dims) and any(node.kind == "within" for node in walk([sample])):
+            return 1  # each term would keep all of its bounds checks
+        return _UNROLLED_TERMS if len(extents) > 1 else 4
 
     def _reduce_in_parts(
         self, how: Combiner, dims: Dims, extents: Dims, term: Callable[[Index, Index], Scalar], axis: int
@@ -210,15 +216,14 @@ class Lowerer:
         return grid
 
     def assemble(self, dims: Dims, pieces: Sequence[tuple[LazyGrid, Place]]) -> LazyGrid:
+        dtype = pieces[0][0].dtype
         pieces = [(piece, place) for piece, place in pieces if piece.typical_size]
 
         def fill(buffer: Buffer) -> None:
             for piece, place in pieces:
                 self.add_stage(piece, buffer, functools.partial(_offset, place, buffer.dims))
 
-        return self.filled(
-            pieces[0][0].dtype, dims, [(piece, piece.typical_size) for piece, _ in pieces], fill
-        )
+        return self.filled(dtype, dims, [(piece, piece.typical_size) for piece, _ in pieces], fill)
 
     def padded(self, grid: LazyGrid, paddings: Sequence[tuple[Dim, Dim]], fill: Scalar) -> LazyGrid:
         if all(before == 0 and after == 0 for before, after in paddings):

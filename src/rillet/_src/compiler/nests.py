@@ -108,12 +108,11 @@ class NestWriter:
         body = self.body
         if isinstance(body.size, int) and typical(body.size * body.terms) < 2048:
             return 1
-        return 4 if body.work < 100 and self.f.target.registers >= 32 else 2
+        return 4 if body.work < 300 and self.f.target.registers >= 32 else 2
 
     def write(self) -> None:
         e, body = self.e, self.body
-        extents = [variable.extent for node in body.reductions for variable in node.data[1]]
-        loops = self.loops_over(coalesce(body.variables, [*body.indices, *extents]))
+        loops = self.loops_over(coalesce(body.variables, body.indices))
         if not loops or not self._can_vectorise(loops[-1]):
             self.share_out(loops)
             for _ in self.run_loops(loops):

@@ -5,6 +5,7 @@ A remainder is written `x - n * (x // n)`, so splitting an index and joining it 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import weakref
@@ -181,11 +182,14 @@ class Poly(Symbolic):
             return self
         if is_nonnegative(self - other):
             return other
-        (low, high), (other_low, other_high) = bounds(self), bounds(other)
-        floor = (
-            None if low is None or other_low is None else least(low, other_low) if self.variables else None
+        if not (self.variables or variables_of(other)):
+            floor = 0 if is_nonnegative(self) and is_nonnegative(other) else None
+            return _interned(Least, (self, other), floor, None)
+        lows, highs = (
+            [end for end in ends if end is not None] for ends in zip(bounds(self), bounds(other), strict=True)
         )
-        return _interned(Least, (self, other), floor, other_high if high is None else high)
+        ceiling = functools.reduce(least, highs) if highs else None
+        return _interned(Least, (self, other), least(*lows) if len(lows) == 2 else None, ceiling)
 
     def equals(self, other: Dim) -> bool:
         return _decide(self - other, "zero")
@@ -238,7 +242,9 @@ def _decide(value: Dim, test: str) -> bool:
 
 def is_pinned_to_one(extent: Dim) -> bool:
     """Whether the program already relies on it being 1, as it does once a rule has broadcast it."""
-    return extent == 1 or (isinstance(extent, Poly) and _guards_of(extent).facts.get((extent - 1, "zero"), False))
+    return extent == 1 or (
+        isinstance(extent, Poly) and _guards_of(extent).facts.get((extent - 1, "zero"), False)
+    )
 
 
 def _guards_of(value: Poly) -> Guards:

@@ -171,7 +171,10 @@ class Specializer(Trace):
     def _expand(self, op: Op, inputs: Sequence[Lowered], attrs: Attrs) -> list[Tensor]:
         for position in op.static_positions:
             if not _is_known(inputs[position]._spec):
-                raise NeedsValue(inputs[position])
+                general = op.when_dynamic and op.when_dynamic(*op.signature.group(inputs, attrs), **attrs)
+                if general is None or general is NotImplemented:
+                    raise NeedsValue(inputs[position])
+                return [general] if op.signature.single_output else list(general)
         specs = [tensor._spec for tensor in inputs]
         if op.formula is not None and op.rule is None and op.lower is None:
             op.signature.bind([spec.dtype for spec in specs], attrs)

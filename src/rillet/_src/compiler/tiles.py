@@ -43,7 +43,7 @@ class TileWriter(NestWriter):
         by_columns = updates or self.right[0].typical_bytes > self.left[0].typical_bytes
         self.share_out([*batches, self.across, *rows] if by_columns else [*batches, *rows, self.across])
         streamed = right_bytes > _STREAMED_BYTES
-        self.spilled = self.f.scratch(self.node.dtype, self.height * self.tile.width)
+        self.spilled = self.f.scratch(self.node.dtype, self.height * self.tile.vectors * self.tile.lanes)
         self.corner: dict[int, tuple[Integer, Integer]] = {}
         for _ in self._tiles([*batches, self.across, *rows] if streamed else [*batches, *rows, self.across]):
             self._write_tile()
@@ -78,7 +78,10 @@ class TileWriter(NestWriter):
             for _ in e.at_lanes(self.across.runs[0], column, tile.width, count):
                 if self.down:
                     e.bind_apart(self.down.runs, row + line)
-                e.define(self.node, self.spilled.at(line * tile.width).load(tile.width))
+                sums = self.spilled.at(line * (tile.width * tile.fold)).load(tile.width * tile.fold)
+                while sums.lanes > tile.width:
+                    sums = sums.shuffle(range(0, sums.lanes, 2)) + sums.shuffle(range(1, sums.lanes, 2))
+                e.define(self.node, sums)
                 self.finish_elements()
 
     def _multiply(
@@ -94,7 +97,7 @@ class TileWriter(NestWriter):
             if self.down:
                 e.bind_apart(self.down.runs, row)
             left, right = (e.base(buffer).at(e.index(offset)) for buffer, offset in (self.left, self.right))
-        if tile.packed:
+        if tile.panel_stride is not None:
             right = right.at(column * e.index(tile.panel_stride // tile.width))
         pitch = self._stride(self.left[1], self.down.runs[-1]) if self.down else 0
         lines = [
@@ -112,7 +115,7 @@ class TileWriter(NestWriter):
                 return
             vectors = [right.at(n * tile.lanes).load(tile.lanes, mask) for n, mask in enumerate(masks)]
             for line, start in enumerate(lefts):
-                factor = start.at(shift).load().splat(tile.lanes)
+                factor = start.at(shift).load_repeated(tile.fold, tile.lanes)
                 for n, vector in enumerate(vectors, line * tile.vectors):
                     totals[n] = factor.fma(vector, totals[n])
 
@@ -127,6 +130,10 @@ class TileWriter(NestWriter):
     def _column_mask(self, vector: int, count: Integer | None) -> Any:
         tile, columns = self.tile, self.across.extent
         end = (vector + 1) * tile.lanes
-        if tile.packed or count is None or (isinstance(columns, int) and columns % tile.width >= end):
+        if (
+            tile.panel_stride is not None
+            or count is None
+            or (isinstance(columns, int) and columns % tile.width >= end)
+        ):
             return None
         return self.f.lanes_between(0, count - vector * tile.lanes, tile.lanes)

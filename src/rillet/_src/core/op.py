@@ -58,6 +58,9 @@ class Op:
     """On tensors, in terms of other ops. It makes the op a composite."""
     lower: Callable[..., Any] | None = None
     """From a `Lowering` and `Grid`s to `Grid`s. It makes the op a primitive of the compiler."""
+    when_dynamic: Callable[..., Any] | None = None
+    """A formula for compiled code in which a static input is computed at run time, as a loop's index is.
+    It gives `NotImplemented` if the output's shape depends on that value."""
     native: bool | Callable[..., bool] = False
     """Whether an eager call (with these `Spec`s) is compiled although there is a kernel or a formula."""
     stateful: bool = False
@@ -68,6 +71,10 @@ class Op:
     """For a call: the attribute that holds the graph which is applied to the inputs."""
     vjp: Callable[..., Sequence[Any]] | None = None
     """From a `Call` and one gradient per output (None for zero, never all None) to one per flat input."""
+    jvp: Callable[..., Sequence[Any]] | None = None
+    """From a `Call` and one tangent per flat input (None for zero) to one per output, where that cannot be derived."""
+    batch: Callable[..., Any] | None = None
+    """How to apply it to a whole batch at once, where its family and formula do not say."""
     partials: Sequence[Callable[..., Tensor] | None] | None = None
     """For a pointwise op, per input: `(factor, *inputs, output, **attrs)` to factor times the partial."""
     linear: bool = False

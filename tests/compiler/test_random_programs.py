@@ -1,0 +1,26 @@
+"""Fused, tiled and symbolic code against TensorFlow's eager results."""
+
+import numpy as np
+import pytest
+from compiler.random_programs import input_dims, program
+
+import rillet as tf
+
+QUICK, ALL = 12, 150
+SEEDS = [pytest.param(seed, marks=[pytest.mark.full] * (seed >= QUICK)) for seed in range(ALL)]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_training_step_agrees_with_tensorflow(real_tf, seed):
+    dims = input_dims(seed)
+    ours, our_variables = program(tf, seed)
+    theirs, their_variables = program(real_tf, seed)
+    compiled = tf.function(ours, input_signature=[tf.TensorSpec([None, *dims[1:]], tf.float64)])
+    rng = np.random.default_rng(seed)
+    for rows in 12, 1, 7, 19, 1, 2:  # the first two get code of their own, and the rest share symbolic code
+        x = rng.standard_normal([rows, *dims[1:]])
+        got = [*compiled(tf.constant(x)), *our_variables]
+        wanted = [*theirs(real_tf.constant(x)), *their_variables]
+        for a, b in zip(got, wanted, strict=True):
+            assert a.shape.as_list() == b.shape.as_list()
+            np.testing.assert_allclose(a.numpy(), b.numpy(), rtol=1e-8, atol=1e-9, err_msg=f"{rows} rows")
