@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import os
 import threading
+import weakref
 from collections.abc import Callable
 
 from rillet._src.core import errors
@@ -40,6 +42,7 @@ class VariableBuffer(Resource):
         self.owned: Array | None = None  # `array` while no tensor shares it
         self.lock = threading.RLock()
         self.version = 0
+        _variables[id(self)] = self
 
     def peek(self) -> Array:
         """The value, for use only while `lock` is held."""
@@ -71,3 +74,27 @@ class VariableBuffer(Resource):
             copy[...] = shared
             self.array = self.owned = copy
         return self.owned
+
+
+_variables: weakref.WeakValueDictionary[int, VariableBuffer] = weakref.WeakValueDictionary()
+_forking = threading.local()
+
+
+def _hold_variables() -> None:
+    """A child must not inherit a half-done update, nor a lock whose owner did not come along."""
+    _forking.held = []
+    alive = filter(None, (reference() for reference in _variables.valuerefs()))
+    for variable in sorted(alive, key=id):  # the order in which programs take them
+        variable.lock.acquire()
+        _forking.held.append(variable.lock)
+
+
+def _release_variables() -> None:
+    while _forking.held:
+        _forking.held.pop().release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_hold_variables, after_in_parent=_release_variables, after_in_child=_release_variables
+    )
