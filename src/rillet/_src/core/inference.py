@@ -112,7 +112,14 @@ def infer_values(op: Op, inputs: Sequence[Spec], attrs: Attrs) -> list[Spec]:
     static = {position % len(inputs) for position in op.static_positions}
     operands = [spec.value if at in static else _as_objects(spec) for at, spec in enumerate(inputs)]
     arrays = apply(op, op.kernel if op.symbolic is True else op.symbolic, operands, attrs)
+    if op.partials is not None and _overflows(arrays[0], outputs[0]):
+        return outputs  # symbols do not wrap around, so the op itself must
     return [Spec(s.dtype, s.extents, integer_value(a, s.dtype)) for s, a in zip(outputs, arrays, strict=True)]
+
+
+def _overflows(elements: Any, spec: Spec) -> bool:
+    limit = 1 << (8 * spec.dtype.size - 1)
+    return any(item >= limit or item < -limit for item in np.array(elements, object).flat)
 
 
 def _is_small(spec: Spec) -> bool:
