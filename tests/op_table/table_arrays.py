@@ -89,6 +89,8 @@ for first, second in [((2, 3), (2, 3)), ((1, 3), (4, 2, 1)), ((), (2, 1)), ((0, 
     )
 bad("broadcast_args", lambda tf, a, b: tf.raw_ops.BroadcastGradientArgs(s0=a, s1=b), ints([2]), ints([3]))
 case("ensure_shape", lambda tf, x: tf.ensure_shape(x, [None, 37]), MATRIX)
+case("default", lambda tf, x: tf.raw_ops.PlaceholderWithDefault(input=x, shape=[None, 37]) * 2, MATRIX)
+case("default_any_shape", lambda tf, x: tf.raw_ops.PlaceholderWithDefault(input=x, shape=None), SCALAR)
 bad("ensure_shape", lambda tf, x: tf.ensure_shape(x, [None, 36]), MATRIX)
 bad("ensure_shape_rank", lambda tf, x: tf.ensure_shape(x, [None]), MATRIX)
 case("chain_pack", lambda tf, x: tf.reshape(x, [tf.shape(x)[0] * tf.shape(x)[1], -1]), CUBE)

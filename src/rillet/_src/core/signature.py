@@ -177,6 +177,9 @@ class Signature:
         for attribute in self.stored:
             value = attrs.get(attribute.name)
             if value is None and attribute.default is REQUIRED:
+                if attribute.kind == "shape" and attribute.name in attrs:
+                    result[attribute.name] = TensorShape(None)  # here None is a value: the unknown shape
+                    continue
                 raise BadType(f"needs attribute {attribute.name!r}")
             result[attribute.name] = attribute.default if value is None else attribute.checked(value)
         return result

@@ -160,6 +160,12 @@ def _ensure_shape_rule(x: Spec, shape: TensorShape) -> Spec:
     return Spec(x.dtype, dims, x.value, x.held)
 
 
+def _placeholder_rule(default: Spec, shape: TensorShape) -> Dims | None:
+    """A feed may replace the default, so the output says nothing of the default's own shape or value."""
+    _ensure_shape_rule(default, shape)
+    return extents_of(shape)
+
+
 EnsureShape = Op(
     "EnsureShape",
     "input: T -> output: T; shape: shape; T: type",
@@ -167,6 +173,16 @@ EnsureShape = Op(
     any_rank=True,
     kernel=lambda x, shape: x,
     lower=lambda L, x, shape: L.map(L.dims, lambda index: x[index]),
+    vjp=lambda call, upstream: [upstream],
+    linear=True,
+)
+
+PlaceholderWithDefault = Op(
+    "PlaceholderWithDefault",
+    "input: dtype -> output: dtype; dtype: type; shape: shape",
+    rule=_placeholder_rule,
+    any_rank=True,
+    formula=lambda x, shape: x,
     vjp=lambda call, upstream: [upstream],
     linear=True,
 )
