@@ -9,6 +9,7 @@ newaxis = None
 
 if TYPE_CHECKING:
     from rillet import (
+        autodiff,
         compat,
         config,
         debugging,
@@ -66,6 +67,7 @@ if TYPE_CHECKING:
     from rillet._src.api.debugging import Assert, no_op
     from rillet._src.api.explain import explain
     from rillet._src.api.linalg import matmul
+    from rillet._src.api.module import Module
     from rillet._src.api.pointwise import (
         abs,
         acos,
@@ -151,6 +153,7 @@ if TYPE_CHECKING:
     from rillet._src.core.dtypes import bool_ as bool
     from rillet._src.core.dtypes import float16 as half
     from rillet._src.core.dtypes import float64 as double
+    from rillet._src.core.names import get_current_name_scope, name_scope
     from rillet._src.core.scope import executing_eagerly, init_scope
     from rillet._src.core.shape import TensorShape
     from rillet._src.core.tensor import Tensor

@@ -33,6 +33,10 @@ class Trace:
         """What to raise when an op rejects its inputs in this trace."""
         return fault
 
+    def unique_name(self, name: str) -> str:
+        """Claim a name that nothing else in this trace has."""
+        return name
+
     def variable_accessed(self, variable: Any) -> None:
         """Told before a variable is read or written."""
 
@@ -96,6 +100,13 @@ def entered(scope: Scope) -> Iterator[None]:
 def tracing(trace: Trace | None) -> contextlib.AbstractContextManager[None]:
     """Send ops to `trace` (None runs them), unseen by the recorders that are active now."""
     return entered(Scope(trace, thread.scope))
+
+
+def recording(recorders: tuple[Recorder, ...]) -> contextlib.AbstractContextManager[None]:
+    """Stay in the present trace, with these recorders in place of the active ones."""
+    scope = Scope(thread.scope.trace, thread.scope.outer)
+    scope.recorders = recorders
+    return entered(scope)
 
 
 def init_scope() -> contextlib.AbstractContextManager[None]:

@@ -9,6 +9,8 @@ from rillet._src.core import errors
 from rillet._src.core.dims import BadInput
 from rillet._src.core.dispatch import dispatch
 from rillet._src.core.inference import failure, infer_values
+from rillet._src.core.locations import Origin, current_origin, on_behalf_of
+from rillet._src.core.names import naming
 from rillet._src.core.op import Op, no_gradient
 from rillet._src.core.scope import Trace
 from rillet._src.core.signature import Attrs
@@ -39,7 +41,7 @@ Placeholder = Op(
 class Node:
     """One op in a graph. `attrs` are normalised; `control` lists earlier nodes that must run before it."""
 
-    __slots__ = ("attrs", "control", "device", "graph", "inputs", "name", "op", "outputs")
+    __slots__ = ("attrs", "control", "device", "graph", "inputs", "name", "op", "origin", "outputs")
 
     def __init__(
         self,
@@ -58,6 +60,7 @@ class Node:
         self.outputs = [GraphTensor(self, index, spec) for index, spec in enumerate(specs)]
         self.control: Sequence[Node] = ()
         self.device = ""
+        self.origin: Origin = current_origin()
 
     @property
     def type(self) -> str:
@@ -169,12 +172,12 @@ class Graph(Trace):
         """Append a node with normalised attributes. Raises `BadInput`."""
         if specs is None:
             specs = infer_values(op, [tensor._spec for tensor in inputs], attrs)
-        self.nodes.append(Node(self, self.unique_name(name or op.name), op, inputs, attrs, specs))
+        self.nodes.append(Node(self, self.unique_name(name or naming.prefix + op.name), op, inputs, attrs, specs))
         return self.nodes[-1]
 
     def placeholder(self, spec: Spec, name: str | None = None) -> GraphTensor:
         return self.add_node(
-            Placeholder, (), {"dtype": spec.dtype, "shape": spec.shape}, name, [spec]
+            Placeholder, (), {"dtype": spec.dtype, "shape": spec.shape}, name or "Placeholder", [spec]
         ).outputs[0]
 
     def add_argument(self, spec: Spec, name: str | None = None) -> GraphTensor:
@@ -246,6 +249,7 @@ def replay(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Send a graph's ops through dispatch, given a tensor for each of `graph.inputs`."""
     values = {id(own): given for own, given in zip(graph.inputs, inputs, strict=True)}
     for node in graph.live_nodes():
-        outputs = dispatch(node.op, [values[id(tensor)] for tensor in node.inputs], node.attrs)
+        given = [values[id(tensor)] for tensor in node.inputs]
+        outputs = on_behalf_of(node.origin, dispatch, node.op, given, node.attrs)
         values.update(zip(map(id, node.outputs), outputs, strict=True))
     return [values[id(tensor)] for tensor in graph.outputs]

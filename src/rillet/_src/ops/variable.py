@@ -16,6 +16,7 @@ from rillet._src.core import dtypes
 from rillet._src.core.convert import as_tensor
 from rillet._src.core.dispatch import dispatch
 from rillet._src.core.dtypes import DType
+from rillet._src.core.names import naming
 from rillet._src.core.op import Op
 from rillet._src.core.resources import VariableBuffer
 from rillet._src.core.scope import init_scope, thread
@@ -119,7 +120,7 @@ class Variable(Operand, metaclass=_VariableType):
         on_read = self._synchronization is VariableSynchronization.ON_READ
         self._trainable = not on_read if trainable is None else trainable
         self._constraint = constraint
-        self._name = name or "Variable"
+        self._name = naming.prefix + (name or "Variable")
         self._serial = _next_serial()
 
         given = initial_value() if callable(initial_value) else initial_value

@@ -9,6 +9,7 @@ from typing import Any
 from rillet._src.core import dtypes, nest
 from rillet._src.core.convert import as_tensor
 from rillet._src.core.dispatch import dispatch
+from rillet._src.core.names import name_scope
 from rillet._src.core.scope import init_scope, thread, tracing
 from rillet._src.core.spec import Spec
 from rillet._src.core.tensor import EagerTensor, Tensor
@@ -104,7 +105,7 @@ def trace_function(
         else:
             stand_ins.append(placeholders(graph, kind, name))
     args, kwargs = structure.unflatten(stand_ins)
-    with tracing(graph):
+    with tracing(graph), name_scope(""):
         results, layout = nest.flatten_with_structure(function(*args, **kwargs), expand_composites=True)
         outputs = [None if result is None else _as_output(graph, result) for result in results]
     graph.outputs = [output for output in outputs if output is not None]
