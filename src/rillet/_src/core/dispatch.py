@@ -37,9 +37,14 @@ def dispatch(op: Op, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:
         raise scope.trace.failure(op, fault) if scope.trace else failure(op, fault) from None
 
 
+def expands_when_followed(op: Op) -> bool:
+    """Whether it is a composite that is differentiated through its parts."""
+    return op.vjp is None and op.formula is not None and bool(op.signature.outputs)
+
+
 def _intercept(scope: Scope, op: Op, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:
     following = [recorder for recorder in scope.recorders if recorder.follows(inputs)]
-    if following and op.formula is not None and op.vjp is None and op.signature.outputs:
+    if following and op.formula is not None and expands_when_followed(op):
         # Its parts are recorded in its place, so the backward pass never has to rerun it.
         infer(op, [tensor._spec for tensor in inputs], attrs)
         return apply(op, op.formula, inputs, attrs)

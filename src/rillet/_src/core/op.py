@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
@@ -72,13 +73,19 @@ class Op:
     vjp: Callable[..., Sequence[Any]] | None = None
     """From a `Call` and one gradient per output (None for zero, never all None) to one per flat input."""
     jvp: Callable[..., Sequence[Any]] | None = None
-    """From a `Call` and one tangent per flat input (None for zero) to one per output, where that cannot be derived."""
+    """From a `Call` and one tangent per flat input (None for zero) to one per output, if not derived."""
     batch: Callable[..., Any] | None = None
-    """How to apply it to a whole batch at once, where its family and formula do not say."""
+    """From an `ops.batch.Batch`, one example's inputs and the attributes, to every example's outputs along a
+    new first axis. It runs if an input varies between examples or the op is stateful. Without it, a composite
+    batches through its formula; `NotImplemented` leaves the call to a loop over the examples."""
     partials: Sequence[Callable[..., Tensor] | None] | None = None
     """For a pointwise op, per input: `(factor, *inputs, output, **attrs)` to factor times the partial."""
     linear: bool = False
     """Whether it is linear in its floating-point inputs together, and so is its own JVP."""
+    multilinear: bool = False
+    """Whether it is linear in each floating-point input while the others stay fixed, as a product is."""
+    differentiated: range | None = None
+    """Set by `with_gradient`: the flat inputs that gradients flow to. `vjp` only reads the others."""
     plans: dict[Any, Any] = field(default_factory=dict, init=False)
     """How to run it eagerly, by signature."""
 
@@ -100,8 +107,20 @@ class Op:
             if argument.name in self.static
         )
 
+    def with_gradient(self, vjp: Callable[..., Sequence[Any]], differentiated: range) -> Op:
+        """A twin outside the table, which runs and is saved as this op but is differentiated by `vjp`."""
+        twin = copy.copy(self)
+        twin.vjp, twin.jvp, twin.differentiated = vjp, None, differentiated
+        return twin
+
+    def is_inert(self, position: int) -> bool:
+        """Whether no derivative ever flows through this flat input."""
+        if self.differentiated is not None:
+            return position not in self.differentiated
+        return self.partials is not None and self.partials[position] is None
+
     def __call__(self, *arguments: Any, **attrs: Any) -> Any:
-        """Apply the op to anything that converts to tensors. Gives a list unless it has exactly one output."""
+        """Apply the op to anything that converts to tensors. Gives a list unless it has just one output."""
         inputs: Sequence[Tensor] = arguments
         signature = self.signature
         for argument in arguments:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from rillet._src.core import errors
 
@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 _OPS: dict[str, Op] = {}
 _PACKAGES = ("rillet._src.ops", "rillet._src.transforms")
+
+registered_gradients: dict[str, Callable[..., Sequence[Any]]] = {}
+"""The `vjp`s that users have registered, by name: for ops without one, and for saved nodes that name one."""
 
 
 def register(op: Op) -> bool:

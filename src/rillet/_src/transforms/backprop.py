@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import enum
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeAlias
 
 from rillet._src.core import dtypes
@@ -10,17 +11,31 @@ from rillet._src.core.convert import as_tensor
 from rillet._src.core.op import Call, Op, no_gradient
 from rillet._src.core.scope import Recorder
 from rillet._src.core.signature import Attrs
+from rillet._src.core.table import registered_gradients
 from rillet._src.core.tensor import Tensor
 from rillet._src.ops import arithmetic, joining, variable_ops, views
 from rillet._src.ops.indexed_slices import IndexedSlices
+from rillet._src.transforms import vspace
+from rillet._src.transforms.vspace import DIFFERENTIABLE as DIFFERENTIABLE
+from rillet._src.transforms.vspace import Gradient as Gradient
 
-Gradient: TypeAlias = Tensor | IndexedSlices
 _Entry: TypeAlias = tuple[Op, Sequence[Tensor], Attrs, Sequence[Tensor]]
 
-DIFFERENTIABLE = frozenset(
-    {dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128}
-    | {dtypes.resource, dtypes.variant}
-)
+
+class UnconnectedGradients(enum.Enum):
+    """What stands for the derivative between two values where neither depends on the other."""
+
+    NONE = "none"
+    ZERO = "zero"
+
+
+def vjp_of(op: Op) -> Callable[..., Sequence[Any]]:
+    vjp = op.vjp or registered_gradients.get(op.name)
+    if vjp is None:
+        raise LookupError(
+            f"No gradient is defined for the op {op.name}. Use tf.stop_gradient to go around it."
+        )
+    return vjp
 
 
 class Record(Recorder):
@@ -58,10 +73,25 @@ class Record(Recorder):
     def clear(self) -> None:
         self._entries, self._tracked = [], {}
 
+    def dead_ends(self) -> set[int]:
+        """The ids of the outputs of the recorded ops that have no derivative."""
+        entries = (
+            entry for entry in self._entries if not (entry[0].vjp or entry[0].name in registered_gradients)
+        )
+        return {id(tensor) for entry in entries for tensor in entry[3]}
+
     def backward(
-        self, seeds: Sequence[tuple[Tensor, Gradient]], sources: Sequence[Tensor], *, consume: bool
+        self,
+        seeds: Sequence[tuple[Tensor, Gradient]],
+        sources: Sequence[Tensor],
+        *,
+        consume: bool,
+        stops: Container[int] = (),
     ) -> list[Gradient | None]:
-        """Each source's gradient, from (target, its gradient) pairs. `consume` frees the record meanwhile."""
+        """Each source's gradient, from (target, its gradient) pairs.
+
+        `consume` frees the record meanwhile. Gradients reach the tensors with ids in `stops`, and end there.
+        """
         steps = self._steps_from(sources)
         if consume:
             self.clear()
@@ -72,6 +102,10 @@ class Record(Recorder):
         while steps:
             op, call = steps.pop()
             upstream = [sums.total(id(tensor), id(tensor) in kept) for tensor in call.outputs]
+            if stops:
+                upstream = [
+                    None if id(y) in stops else g for y, g in zip(call.outputs, upstream, strict=True)
+                ]
             for tensor, needed, gradient in zip(
                 call.inputs, call.needs, _vjp(op, call, upstream), strict=True
             ):
@@ -105,11 +139,7 @@ def _vjp(op: Op, call: Call, upstream: list[Any]) -> Sequence[Gradient | None]:
                 upstream[position] = as_tensor(gradient)
     if not reached:
         return no_gradient(call)
-    if op.vjp is None:
-        raise LookupError(
-            f"No gradient is defined for the op {op.name}. Use tf.stop_gradient to go around it."
-        )
-    return op.vjp(call, *upstream)
+    return (op.vjp or vjp_of(op))(call, *upstream)
 
 
 class _Sums:
@@ -123,7 +153,7 @@ class _Sums:
         if not isinstance(term, Tensor):
             self._sparse.setdefault(key, []).append(term)
         elif key in self._dense:
-            self._dense[key] = arithmetic.AddV2(self._dense[key], term)
+            self._dense[key] = vspace.add(self._dense[key], term)
         else:
             self._dense[key] = term
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +13,16 @@ from rillet._src.core.dims import UNKNOWN, BadInput, BadType, Dims
 from rillet._src.core.dispatch import dispatch
 from rillet._src.core.dtypes import DType
 from rillet._src.core.op import Call, Op
-from rillet._src.core.scope import Recorder, thread
+from rillet._src.core.scope import Recorder, recording, thread
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.tensor import EagerTensor, Tensor
 from rillet._src.graph.graph import Graph, replay
-from rillet._src.ops import creation
+from rillet._src.transforms import vspace
+from rillet._src.transforms.forward import JvpGraph, Tangents, Undefined
 from rillet._src.transforms.halves import Halves
 
 if TYPE_CHECKING:
-    from rillet._src.transforms.backprop import Gradient
+    from rillet._src.transforms.vspace import Gradient
 
 SHAPES_PER_FUNCTION = 1024
 """A table of ready calls starts afresh at this size. The compiled code behind it stays."""
@@ -64,8 +66,12 @@ def _run(graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _run_recorded(graph: Graph, inputs: Sequence[Tensor], following: Sequence[Recorder]) -> list[Tensor]:
-    watched = tuple([any(recorder.follows((tensor,)) for recorder in following) for tensor in inputs])
+    """Transform the graph for the innermost recorders, and call the result under the outer ones."""
     specs = [_refined(own._spec, given) for own, given in zip(graph.inputs, inputs, strict=True)]
+    if isinstance(following[-1], Tangents):
+        return _run_with_tangents(graph, inputs, specs, following[-1])
+    tapes = [*itertools.takewhile(lambda recorder: not isinstance(recorder, Tangents), following[::-1])]
+    watched = tuple([any(tape.follows((tensor,)) for tape in tapes) for tensor in inputs])
     key = "halves", watched, tuple(map(_layout, specs))
     if key not in graph.derived:
         try:
@@ -75,10 +81,34 @@ def _run_recorded(graph: Graph, inputs: Sequence[Tensor], following: Sequence[Re
     halves = graph.derived[key]
     if halves is None:
         return replay(graph, inputs)  # op by op, a missing derivative matters only if backprop reaches it
-    outputs = _run(halves.forward, inputs)
-    for recorder in following:
-        recorder.record(_ForwardHalf, inputs, {"halves": halves}, outputs)
+    if len(tapes) == len(following):
+        outputs = _run(halves.forward, inputs)
+    else:
+        outputs = _call_outside(tapes[-1], halves.forward, inputs)
+    for tape in tapes:
+        tape.record(_ForwardHalf, inputs, {"halves": halves}, outputs)
     return outputs[: len(graph.outputs)]
+
+
+def _run_with_tangents(
+    graph: Graph, inputs: Sequence[Tensor], specs: Sequence[Spec], accumulator: Tangents
+) -> list[Tensor]:
+    tangents = [accumulator.tangent(tensor) for tensor in inputs]
+    pattern = tuple([t if isinstance(t, Undefined) else t is not None for t in tangents])
+    key = "jvp", pattern, tuple(map(_layout, specs))
+    jvp: JvpGraph = graph.derived.get(key) or graph.derived.setdefault(key, JvpGraph(graph, specs, pattern))
+    results = _call_outside(
+        accumulator, jvp.graph, [*inputs, *(t for t in tangents if isinstance(t, Tensor))]
+    )
+    for output, tangent in jvp.split(results):
+        accumulator.set_tangent(output, tangent)
+    return results[: len(graph.outputs)]
+
+
+def _call_outside(recorder: Recorder, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    recorders = thread.scope.recorders
+    with recording(recorders[: recorders.index(recorder)]):
+        return call_graph(graph, [*inputs, *graph.captured])
 
 
 def _refined(declared: Spec, given: Tensor) -> Spec:
@@ -101,10 +131,13 @@ def _backward_half(call: Call, *upstream: Tensor | None) -> list[Gradient | None
     if backward.reached:
         known = [*call.inputs, *call.outputs]
         seeds = [
-            creation.ZerosLike(call.outputs[at]) if (seed := upstream[at]) is None else seed
+            vspace.zeros_for(call.outputs[at]) if (seed := upstream[at]) is None else seed
             for at in backward.seeded
         ]
-        saved = [known[halves.positions[id(tensor)]] for tensor in backward.graph.captured]
+        saved = [
+            tensor if isinstance(tensor, EagerTensor) else known[halves.positions[id(tensor)]]
+            for tensor in backward.graph.captured
+        ]
         results = backward.structure.unflatten(call_graph(backward.graph, [*seeds, *saved]))
         for at, gradient in zip(backward.reached, results, strict=True):
             gradients[at] = gradient

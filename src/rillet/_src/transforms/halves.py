@@ -6,15 +6,16 @@ outer tape splits the backward half in turn, to any order.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from rillet._src.core import nest
+from rillet._src.core import dtypes, nest
 from rillet._src.core.scope import thread, tracing
 from rillet._src.core.spec import Spec
 from rillet._src.core.tensor import EagerTensor, Tensor
 from rillet._src.graph.graph import Const, Graph, GraphTensor, replay
 from rillet._src.transforms.backprop import Record
+from rillet._src.transforms.vspace import vector_spec
 
 Mask = tuple[bool, ...]
 
@@ -32,7 +33,7 @@ class Backward(NamedTuple):
 class _BackwardGraph(Graph):
     def capture(self, tensor: Tensor) -> GraphTensor:
         # Constants are written again, which is cheaper than saving them and lets the compiler fold them.
-        if isinstance(tensor, EagerTensor):
+        if isinstance(tensor, EagerTensor) and tensor.dtype is not dtypes.resource:
             return self.constant(tensor)
         if isinstance(tensor, GraphTensor) and tensor.graph is not self and tensor.op.op is Const:
             return self.constant(tensor.op.attrs["value"])
@@ -40,7 +41,7 @@ class _BackwardGraph(Graph):
 
 
 class Halves:
-    """Raises LookupError if an op without a derivative lies between the watched inputs and the outputs."""
+    """Raises LookupError if a derivative between the watched inputs and the outputs refuses to be built."""
 
     def __init__(self, graph: Graph, specs: Sequence[Spec], watched: Mask) -> None:
         self.forward = forward = Graph(f"forward_{graph.name}")
@@ -57,15 +58,17 @@ class Halves:
         """Where a tensor of the forward half is among its arguments and then its outputs."""
 
         self._backwards: dict[tuple[tuple[int, ...], Mask], Backward] = {}
+        dead_ends = self._record.dead_ends()  # each is an error only for a backward half that reaches it
         while True:  # saved values may get gradients too, whose own way back may need more of them
-            self._general = self._trace_backward(range(len(forward.outputs)), watched)
-            self._backwards[tuple(self._general.seeded), watched] = self._general
+            self._general = self._trace_backward(range(len(forward.outputs)), watched, dead_ends)
             unsaved = self._unsaved(self._general)
             if not unsaved:
                 break
             for tensor in unsaved:
                 self.positions[id(tensor)] = len(arguments) + len(forward.outputs)
                 forward.outputs.append(forward.capture(tensor))
+        if not dead_ends:
+            self._backwards[tuple(self._general.seeded), watched] = self._general
 
     def backward(self, seeded: Sequence[int], needs: Sequence[bool]) -> Backward:
         """The half that takes gradients of these outputs, and possibly of others, to these inputs."""
@@ -76,19 +79,18 @@ class Halves:
         return self._backwards[key]
 
     def _unsaved(self, backward: Backward) -> list[Tensor]:
-        return [tensor for tensor in backward.graph.captured if id(tensor) not in self.positions]
+        captured = backward.graph.captured
+        return [x for x in captured if id(x) not in self.positions and not isinstance(x, EagerTensor)]
 
-    def _trace_backward(self, outputs: Sequence[int], needs: Mask) -> Backward:
+    def _trace_backward(self, outputs: Sequence[int], needs: Mask, stops: Container[int] = ()) -> Backward:
         forward = self.forward
         graph = _BackwardGraph(forward.name.replace("forward", "backward", 1), forward)
         seeded = [at for at in outputs if self._record.follows([forward.outputs[at]])]
-        seeds = []
-        for at in seeded:
-            spec = forward.outputs[at]._spec.held or forward.outputs[at]._spec
-            seeds.append((forward.outputs[at], graph.add_argument(Spec(spec.dtype, spec.extents))))
+        seeds = [(y, graph.add_argument(vector_spec(y))) for y in (forward.outputs[at] for at in seeded)]
         needed = [at for at, wanted in enumerate(needs) if wanted]
         with tracing(graph):
-            gradients = self._record.backward(seeds, [forward.arguments[at] for at in needed], consume=False)
+            sources = [forward.arguments[at] for at in needed]
+            gradients = self._record.backward(seeds, sources, consume=False, stops=stops)
         found = {at: gradient for at, gradient in zip(needed, gradients, strict=True) if gradient is not None}
         leaves, structure = nest.flatten_with_structure(list(found.values()), expand_composites=True)
         graph.outputs = [graph.capture(leaf) for leaf in leaves]

@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 from collections.abc import Iterator
 from typing import Any, Self
 
 from rillet._src.core import dtypes, nest
-from rillet._src.core.convert import as_tensor
 from rillet._src.core.scope import Scope, thread
 from rillet._src.core.tensor import Tensor
-from rillet._src.ops import creation, shapes, views
+from rillet._src.ops import creation
 from rillet._src.ops.indexed_slices import IndexedSlices
-from rillet._src.transforms.backprop import DIFFERENTIABLE, Gradient, Record
-
-
-class UnconnectedGradients(enum.Enum):
-    """What stands for the gradient of a source that the target does not depend on."""
-
-    NONE = "none"
-    ZERO = "zero"
+from rillet._src.transforms import vspace
+from rillet._src.transforms.backprop import Record
+from rillet._src.transforms.backprop import UnconnectedGradients as UnconnectedGradients
+from rillet._src.transforms.vspace import DIFFERENTIABLE, INEXACT, Gradient
 
 
 class GradientTape(Record):
@@ -53,7 +47,7 @@ class GradientTape(Record):
         for leaf in nest.flatten(tensor, expand_composites=True):
             if isinstance(leaf, Tensor):
                 self.track(leaf)
-            elif _is_variable(leaf):
+            elif vspace.is_variable(leaf):
                 self._watch_variable(leaf)
             else:
                 raise ValueError(f"A tape watches tensors and variables, got {type(leaf).__name__} {leaf!r}.")
@@ -100,12 +94,11 @@ class GradientTape(Record):
         unconnected_gradients: UnconnectedGradients | str = UnconnectedGradients.NONE,
     ) -> Any:
         """The gradient of the sum of the targets with respect to each source, nested like `sources`."""
-        if self._used:
-            raise RuntimeError("This tape has been used. Pass persistent=True to call gradient again.")
+        self._check_unused()
         zeros = UnconnectedGradients(unconnected_gradients) is UnconnectedGradients.ZERO
         leaves, structure = nest.flatten_with_structure(sources)
-        tracked = [_as_tracked(leaf, "sources") for leaf in leaves]
-        seeds = _seeds(target, output_gradients)
+        tracked = [vspace.as_tracked(leaf, "sources") for leaf in leaves]
+        seeds = seeds_for(target, output_gradients)
         if not self._persistent:
             self.__exit__()
             self._used = True
@@ -115,47 +108,78 @@ class GradientTape(Record):
                 gradients[position] = creation.ZerosLike(leaf)
         return structure.unflatten(gradients)
 
+    def jacobian(
+        self,
+        target: Any,
+        sources: Any,
+        unconnected_gradients: UnconnectedGradients | str = UnconnectedGradients.NONE,
+        parallel_iterations: int | None = None,
+        experimental_use_pfor: bool = True,
+    ) -> Any:
+        """The derivative of each element of `target` with respect to each element of each source."""
+        from rillet._src.transforms.jacobian import jacobian
 
-def _is_variable(value: Any) -> bool:
-    """Other libraries' variables count too, if they have a handle."""
-    handle = getattr(value, "handle", None)
-    return isinstance(handle, Tensor) and handle.dtype is dtypes.resource
+        with self.retained():
+            return jacobian(
+                self, target, sources, unconnected_gradients, parallel_iterations, experimental_use_pfor
+            )
+
+    def batch_jacobian(
+        self,
+        target: Any,
+        source: Any,
+        unconnected_gradients: UnconnectedGradients | str = UnconnectedGradients.NONE,
+        parallel_iterations: int | None = None,
+        experimental_use_pfor: bool = True,
+    ) -> Any:
+        """The Jacobian of each row of `target` with respect to the same row of `source`."""
+        from rillet._src.transforms.jacobian import batch_jacobian
+
+        with self.retained():
+            return batch_jacobian(
+                self, target, source, unconnected_gradients, parallel_iterations, experimental_use_pfor
+            )
+
+    def _check_unused(self) -> None:
+        if self._used:
+            raise RuntimeError("This tape has been used. Pass persistent=True to differentiate again.")
+
+    @contextlib.contextmanager
+    def retained(self) -> Iterator[None]:
+        """Let a `with` block call `gradient` any number of times, as one use of the tape.
+
+        `jacobian` and `batch_jacobian` run in one. The block may nest, and may call `gradient` while it
+        traces a graph of its own.
+        """
+        self._check_unused()
+        if self._persistent:
+            yield
+            return
+        self.__exit__()
+        self._persistent = True
+        try:
+            yield
+        finally:
+            self._persistent, self._used = False, True
+            self.clear()
 
 
-def _as_tracked(value: Any, argument: str) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    if _is_variable(value):
-        return value.handle  # type: ignore[no-any-return]
-    raise TypeError(f"`{argument}` must hold tensors or variables, got {type(value).__name__} {value!r}.")
-
-
-def _seeds(target: Any, output_gradients: Any) -> list[tuple[Tensor, Gradient]]:
+def seeds_for(
+    target: Any, output_gradients: Any, argument: str = "output_gradients"
+) -> list[tuple[Tensor, Gradient]]:
+    """Each differentiable target with the gradient that starts its backward pass."""
     targets = nest.flatten(target)
     given = [None] * len(targets) if output_gradients is None else nest.flatten(output_gradients)
     if len(given) != len(targets):
-        raise ValueError(f"`output_gradients` needs one entry per target: {len(targets)}, got {len(given)}.")
-    seeds = []
+        raise ValueError(f"`{argument}` needs one entry per target: {len(targets)}, got {len(given)}.")
+    seeds: list[tuple[Tensor, Gradient]] = []
     for leaf, gradient in zip(targets, given, strict=True):
         if isinstance(leaf, IndexedSlices):
             leaf, gradient = leaf.values, getattr(gradient, "values", gradient)
-        tracked = _as_tracked(leaf, "target")
-        if leaf.dtype.is_floating or leaf.dtype.is_complex:
-            seeds.append((tracked, _seed(as_tensor(leaf), gradient)))
+        tracked = vspace.as_tracked(leaf, "target")
+        if gradient is None:
+            if leaf.dtype in INEXACT:
+                seeds.append((tracked, vspace.ones_for(tracked)))
+        elif leaf.dtype in INEXACT or leaf.dtype is dtypes.variant:
+            seeds.append((tracked, vspace.fitted(gradient, tracked, f"`{argument}`")))
     return seeds
-
-
-def _seed(target: Tensor, given: Any) -> Gradient:
-    if given is None:
-        return creation.OnesLike(target)  # type: ignore[no-any-return]
-    if isinstance(given, IndexedSlices) and given.dtype is target.dtype:
-        return given
-    seed = as_tensor(given, target.dtype)
-    wanted, got = target.shape.as_tuple(), seed.shape.as_tuple()
-    if wanted is not None and got is not None:
-        if wanted == got and None not in got:
-            return seed
-        pairs = zip(got[::-1], wanted[::-1], strict=False)
-        if len(got) > len(wanted) or any(b is not None and a not in (1, b, None) for a, b in pairs):
-            raise ValueError(f"`output_gradients` must broadcast to the target's shape {wanted}, got {got}.")
-    return views.BroadcastTo(seed, shapes.shape_of(target))  # type: ignore[no-any-return]
