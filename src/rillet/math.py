@@ -73,6 +73,8 @@ if TYPE_CHECKING:
     from rillet._src.api.reductions import (
         argmax,
         argmin,
+        cumprod,
+        cumsum,
         reduce_all,
         reduce_any,
         reduce_logsumexp,

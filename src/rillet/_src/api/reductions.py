@@ -10,7 +10,7 @@ from rillet._src.core import dtypes
 from rillet._src.core.convert import as_tensor
 from rillet._src.core.op import Op
 from rillet._src.core.tensor import Tensor
-from rillet._src.ops import arithmetic, creation, logic, reductions, shapes, transcendental, views
+from rillet._src.ops import arithmetic, creation, logic, reductions, scans, shapes, transcendental, views
 
 
 def _reduce(op: Op, input_tensor: Any, axis: Any, keepdims: bool | None) -> Tensor:
@@ -132,3 +132,17 @@ def argmax(input: Any, axis: Any = None, output_type: Any = dtypes.int64, name: 
 def argmin(input: Any, axis: Any = None, output_type: Any = dtypes.int64, name: str | None = None) -> Tensor:
     """The position of the first smallest element along `axis` (by default 0). NaNs are passed over."""
     return as_tensor(reductions.ArgMin(input, 0 if axis is None else axis, output_type=output_type))
+
+
+def cumsum(
+    x: Any, axis: Any = 0, exclusive: bool = False, reverse: bool = False, name: str | None = None
+) -> Tensor:
+    """The running sum along `axis`. An `exclusive` one leaves each element out of its own sum."""
+    return as_tensor(scans.Cumsum(x, axis, exclusive=exclusive, reverse=reverse))
+
+
+def cumprod(
+    x: Any, axis: Any = 0, exclusive: bool = False, reverse: bool = False, name: str | None = None
+) -> Tensor:
+    """The running product along `axis`. An `exclusive` one leaves each element out of its own product."""
+    return as_tensor(scans.Cumprod(x, axis, exclusive=exclusive, reverse=reverse))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from rillet._src.ops.arithmetic import OUTPUT_GRADIENT, Minimum, Sign, zero_part
 from rillet._src.ops.logic import SelectV2
 from rillet._src.ops.pointwise import Formula, choose, either, is_large, pointwise, same_shape, unary
 from rillet._src.ops.transcendental import Exp
+
+if TYPE_CHECKING:
+    from rillet._src.ops.batch import Batch
 
 _exp = either(elementary.exp, np.exp)
 _expm1 = either(elementary.expm1, np.expm1)
@@ -191,6 +194,14 @@ def _bias_add_lower(lowering: Lowering, value: Grid, bias: Grid, data_format: st
     return lowering.map(lowering.dims, element)
 
 
+def _bias_add_batch(B: Batch, value: Tensor, bias: Tensor, data_format: str) -> Any:
+    if data_format == "NHWC" and not B.varies(bias):
+        return B.again(B.stacked(value), bias)
+    channels = B.extents(value)[_channel_axis(data_format)]
+    trailing = [1] * (value._spec.rank - 2) if data_format == "NCHW" else []
+    return B.each(lambda: value + lookup("Reshape")(bias, [channels, *trailing]))
+
+
 BiasAdd: Op = Op(
     "BiasAdd",
     f"value: T, bias: T -> output: T; {_LAYOUT}",
@@ -200,6 +211,7 @@ BiasAdd: Op = Op(
     lower=_bias_add_lower,
     native=is_large,
     vjp=lambda call, g: [g, BiasAddGrad(g, **call.attrs) if call.needs[1] else None],
+    batch=_bias_add_batch,
     linear=True,
 )
 

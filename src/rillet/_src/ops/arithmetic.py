@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -42,6 +42,9 @@ from rillet._src.ops.pointwise import (
     same_shape,
     unary,
 )
+
+if TYPE_CHECKING:
+    from rillet._src.ops.batch import Batch
 
 OUTPUT_GRADIENT = "y: T, dy: T -> z: T; T: {inexact}"
 """The signature of the ops that give a function's gradient from its output."""
@@ -117,6 +120,7 @@ AddN = Op(
     lower=lambda lowering, inputs: lower_formula(_total)(lowering, *inputs),
     native=lambda inputs: len(inputs) > 2 and is_large(*inputs),
     vjp=lambda call, g: [g if needed else None for needed in call.needs],
+    batch=lambda B, inputs: B.again([*map(B.stacked, inputs)]),
     linear=True,
 )
 
@@ -281,6 +285,18 @@ def _clip_rule(t: Spec, *bounds: Spec) -> Dims | None:
     return same_shape(t, *(bound for bound in bounds if bound.extents != ()))
 
 
+def _clip_batch(B: Batch, t: Tensor, *bounds: Tensor) -> Any:
+    """A bound is one scalar, or has the whole shape."""
+    whole = B.stacked(t)
+
+    def fitted(bound: Tensor) -> Any:
+        if not bound.ndim and not B.varies(bound):
+            return bound
+        return B.expanded(bound, B.extents(t))
+
+    return B.again(whole, *map(fitted, bounds))
+
+
 ClipByValue = pointwise(
     "ClipByValue",
     "t: T, clip_value_min: T, clip_value_max: T -> output: T; T: {realnumbertype}",
@@ -291,6 +307,7 @@ ClipByValue = pointwise(
         lambda g, t, low, high, z: SelectV2((t > high) & (high >= low), g, 0),
     ],
     rule=_clip_rule,
+    batch=_clip_batch,
 )
 Abs = pointwise("Abs", unary("floating, signed"), abs, [lambda g, x, y: g * Sign(x)], kernel=np.abs)
 Sign: Op = pointwise(
@@ -315,6 +332,7 @@ Conj: Op = Op(
     any_rank=True,
     kernel=np.conjugate,
     vjp=lambda call, g: [Conj(g)],
+    batch=lambda B, x: B.leading(x),
     linear=True,
 )
 
@@ -341,6 +359,7 @@ ComplexAbs = Op(
     any_rank=True,
     kernel=lambda x, Tout: np.abs(x),
     vjp=_complex_abs_vjp,
+    batch=lambda B, x, **attrs: B.leading(x),
 )
 
 # Casts
@@ -402,5 +421,6 @@ Cast: Op = Op(
         dtypes.float16 in (x.dtype, DstT) and not DstT.is_complex and is_large(x)
     ),
     vjp=_cast_vjp,
+    batch=lambda B, x, **attrs: B.leading(x),
     linear=True,
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,7 +11,11 @@ from rillet._src.core.dims import BadInput
 from rillet._src.core.lowering import Grid, Lowering
 from rillet._src.core.op import Call, Op
 from rillet._src.core.spec import Array, Spec
+from rillet._src.core.table import lookup
 from rillet._src.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from rillet._src.ops.batch import Batch
 
 
 def _element_text(element: Any) -> str:
@@ -52,6 +56,11 @@ def _lower_assert(L: Lowering, condition: Grid, data: list[Grid], summarize: int
     L.check((), lambda index: ~condition[index], [condition, *data], report)
 
 
+def _assert_batch(B: Batch, condition: Tensor, data: list[Tensor], summarize: int) -> Any:
+    holds = lookup("All")(B.stacked(condition), 0)
+    return B.again(holds, [B.stacked(x) if B.varies(x) else x for x in data])
+
+
 Assert = Op(
     "Assert",
     "condition: bool, data: T -> ; T: list(type) >= 1; summarize: int = 3",
@@ -59,6 +68,7 @@ Assert = Op(
     any_rank=True,
     kernel=_assert,
     lower=_lower_assert,
+    batch=_assert_batch,
     stateful=True,
 )
 NoOp = Op("NoOp", "->", kernel=lambda: None, lower=lambda L: None)
@@ -89,4 +99,5 @@ CheckNumerics = Op(
     lower=_lower_check_numerics,
     stateful=True,
     vjp=_check_numerics_vjp,
+    batch=lambda B, x, message: B.leading(x) if B.varies(x) else B.shared(B.again(x)),
 )

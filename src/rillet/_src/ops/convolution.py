@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from rillet._src.core.convert import as_tensor
 from rillet._src.core.dims import UNKNOWN, BadInput, Dim, Dims, differ, merge
 from rillet._src.core.lowering import Factor, Grid, Index, Lowering
 from rillet._src.core.op import Call, Op
@@ -15,9 +17,15 @@ from rillet._src.core.tensor import Tensor
 from rillet._src.ops import shapes, windows
 from rillet._src.ops.windows import Coverage, Layout, Window, optional
 
+if TYPE_CHECKING:
+    from rillet._src.ops.batch import Batch
+
 
 class _Convolution:
     """One call's geometry. Each of `groups` groups maps `fan_in` channels to `fan_out` channels."""
+
+    GROUP_AXIS = -1
+    """The axis of the filter along which groups follow each other."""
 
     def __init__(self, image: Dims, filter: Dims, attrs: Attrs) -> None:
         self.window = Window(image, filter[:-2], attrs)
@@ -133,6 +141,8 @@ class _Convolution:
 class _Depthwise(_Convolution):
     """One group per channel, with a filter of [*taps, channels, multiplier]."""
 
+    GROUP_AXIS = -2
+
     def split_channels(self, depth: Dim, filters: Dim) -> tuple[Dim, Dim, Dim, Dim]:
         channels = merge(self.window.channels, depth, "the channels of the input and of the filter")
         multiplier = filters if filters is UNKNOWN else int(filters)
@@ -168,9 +178,11 @@ class _Family:
         def define(suffix: str, inputs: str, types: str, rule: Callable[..., Dims], **parts: Any) -> Op:
             notation = f"{inputs} -> output: T; T: {{{types}}}; {attributes}"
             rule = windows.checked_rule(name + suffix, rule)
-            return Op(name + suffix, notation, rule=rule, any_rank=True, **parts)
+            return Op(name + suffix, notation, rule=rule, any_rank=True, multilinear=True, **parts)
 
-        self.forward = define("", "input: T, filter: T", types, self._rule, lower=self._lower, vjp=self._vjp)
+        self.forward = define(
+            "", "input: T, filter: T", types, self._rule, lower=self._lower, vjp=self._vjp, batch=self._batch
+        )
         self.to_input = define(
             "BackpropInput",
             "input_sizes: int32, filter: T, out_backprop: T",
@@ -179,6 +191,7 @@ class _Family:
             static=("input_sizes",),
             lower=self._lower_to_input,
             vjp=self._to_input_vjp,
+            batch=self._to_input_batch,
         )
         self.to_filter = define(
             "BackpropFilter",
@@ -188,6 +201,7 @@ class _Family:
             static=("filter_sizes",),
             lower=self._lower_to_filter,
             vjp=self._to_filter_vjp,
+            batch=self._to_filter_batch,
         )
 
     def _rule(self, image: Spec, filter: Spec, **attrs: Any) -> Dims:
@@ -242,6 +256,47 @@ class _Family:
             None,
             self.forward(image, filter, **attrs) if call.needs[2] else None,
         ]
+
+    # Examples that share a filter join the images' own batch. Otherwise each becomes a group of channels.
+
+    def _channel_axes(self, attrs: Attrs) -> tuple[int, int]:
+        """Of an image, and of a filter."""
+        return 1 if Layout.of(attrs).channels_first else self.rank - 1, self.rank + self.geometry.GROUP_AXIS
+
+    def _batch(self, B: Batch, image: Tensor, filter: Tensor, **attrs: Any) -> Any:
+        if not B.varies(filter):
+            return B.parted(B.again(B.merged(B.stacked(image)), filter), B.size, B.extents(image)[0])
+        channels, groups = self._channel_axes(attrs)
+        result = B.again(_grouped(B, image, channels), _grouped(B, filter, groups))
+        return _ungrouped(B, result, math.prod(B.extents(filter)[groups:]), channels)
+
+    def _to_input_batch(self, B: Batch, sizes: Tensor, filter: Tensor, upstream: Tensor, **attrs: Any) -> Any:
+        if sizes._spec.size == self.rank - 2:
+            whole = B.extents(upstream)[0], *sizes, B.extents(filter)[-2]
+            sizes = as_tensor(Layout.of(attrs).outward(whole))
+        if not B.varies(filter):
+            return windows.batch_backwards(B, sizes, upstream, filter)
+        channels, groups = self._channel_axes(attrs)
+        operands = _grouped(B, filter, groups), _grouped(B, upstream, channels)
+        return _ungrouped(B, B.again(self._widened(B, sizes, channels), *operands), sizes[channels], channels)
+
+    def _to_filter_batch(self, B: Batch, image: Tensor, sizes: Tensor, upstream: Tensor, **attrs: Any) -> Any:
+        channels, groups = self._channel_axes(attrs)
+        result = B.again(
+            _grouped(B, image, channels), self._widened(B, sizes, groups), _grouped(B, upstream, channels)
+        )
+        return _ungrouped(B, result, sizes[groups], groups)
+
+    def _widened(self, B: Batch, sizes: Tensor, axis: int) -> Tensor:
+        return sizes * [B.at_least_one if at == axis else 1 for at in range(self.rank)]
+
+
+def _grouped(B: Batch, x: Tensor, axis: int) -> Tensor:
+    return B.merged(B.never_empty(x), axis)
+
+
+def _ungrouped(B: Batch, x: Tensor, length: int | Tensor, axis: int) -> Tensor:
+    return B.trimmed(B.parted(x, B.at_least_one, length, axis))
 
 
 _PLACEMENT = (

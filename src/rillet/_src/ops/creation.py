@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rillet._src.core import dtypes
+from rillet._src.core.convert import as_tensor, literal
 from rillet._src.core.dims import UNKNOWN, BadInput, Dim, Dims, canonical_axis, ceil_div
 from rillet._src.core.dtypes import DType
 from rillet._src.core.lowering import Grid, Index, Lowering
 from rillet._src.core.op import Call, Op, no_gradient
 from rillet._src.core.scalar import Scalar, select, working_dtype
 from rillet._src.core.spec import Array, Spec
-from rillet._src.core.tensor import Tensor
-from rillet._src.ops import reductions, shapes
+from rillet._src.core.tensor import EagerTensor, Tensor
+from rillet._src.ops import logic, reductions, shapes, views
+
+if TYPE_CHECKING:
+    from rillet._src.ops.batch import Batch
 
 
 def zeros_array(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
@@ -41,6 +45,16 @@ def _fill_vjp(call: Call, upstream: Tensor) -> list[Any]:
     return [None, total]
 
 
+def _fill_batch(B: Batch, dims: Tensor, value: Tensor) -> Any:
+    values = views.Reshape(B.stacked(value), [B.size, *[1] * B.outputs[0].rank])
+    return views.BroadcastTo(values, B.prefixed(B.size, dims))
+
+
+def _like_batch(B: Batch, x: Tensor) -> Any:
+    element = B.again(literal(EagerTensor(zeros_array((), x.dtype.numpy), x.dtype)))
+    return B.shared(Fill(as_tensor(B.extents(x), dtypes.int32), element))
+
+
 Fill = Op(
     "Fill",
     "dims: index_type, value: T -> output: T; T: type; index_type: {index} = int32",
@@ -51,6 +65,7 @@ Fill = Op(
     symbolic=True,
     lower=lambda L, dims, value: L.map(L.dims, lambda index: value[(0,) * len(value.dims)]),
     vjp=_fill_vjp,
+    batch=_fill_batch,
     linear=True,
 )
 ZerosLike = Op(
@@ -60,6 +75,7 @@ ZerosLike = Op(
     kernel=lambda x: zeros_array(x.shape, x.dtype),
     symbolic=lambda x: np.zeros(x.shape, int),
     lower=lambda L, x: uniform_grid(L, 0, x.dtype),
+    batch=_like_batch,
     vjp=no_gradient,
 )
 OnesLike = Op(
@@ -69,6 +85,7 @@ OnesLike = Op(
     kernel=lambda x: np.ones(x.shape, x.dtype),
     symbolic=True,
     lower=lambda L, x: uniform_grid(L, 1, x.dtype),
+    batch=_like_batch,
     vjp=no_gradient,
 )
 
@@ -170,6 +187,14 @@ def _lower_one_hot(L: Lowering, indices: Grid, depth: Grid, on: Grid, off: Grid,
     return L.map(L.dims, element)
 
 
+def _one_hot_batch(B: Batch, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, axis: int) -> Any:
+    if B.varies(on) or B.varies(off):
+        return B.each(
+            lambda: views.StopGradient(logic.SelectV2(B.again(indices, depth, True, False), on, off))
+        )
+    return B.again(B.stacked(indices), depth, on, off, axis=axis + (axis >= 0))
+
+
 OneHot = Op(
     "OneHot",
     "indices: TI, depth: int32, on_value: T, off_value: T -> output: T; "
@@ -178,5 +203,6 @@ OneHot = Op(
     static=("depth",),
     kernel=_one_hot_kernel,
     lower=_lower_one_hot,
+    batch=_one_hot_batch,
     vjp=no_gradient,
 )

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rillet._src.core import dtypes
+from rillet._src.core.convert import as_tensor
 from rillet._src.core.dims import (
     UNKNOWN,
     BadInput,
@@ -28,6 +29,9 @@ from rillet._src.core.scalar import Scalar, select, working_dtype
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.tensor import Tensor
 from rillet._src.ops import arithmetic, creation, indexed_slices, joining, logic, reductions, shapes, views
+
+if TYPE_CHECKING:
+    from rillet._src.ops.batch import Batch
 
 
 def _check_positions(name: str, positions: Array, limit: Any, negatives_allowed: bool = False) -> None:
@@ -162,6 +166,16 @@ def rows_gradient(upstream: Tensor, indices: Tensor, dense_shape: Tensor) -> ind
     return indexed_slices.IndexedSlices(upstream, indices, dense_shape)
 
 
+def _gather_batch(B: Batch, params: Tensor, indices: Tensor, axis: Tensor, batch_dims: int) -> Any:
+    rank, along = params._spec.rank, shapes.known(axis)
+    batch = _batch_rank(batch_dims, indices._spec.rank)
+    if not batch and not B.varies(indices):
+        return GatherV2(B.stacked(params), indices, B.axis(axis, rank))
+    if not batch and not B.varies(params) and isinstance(along, int):
+        return B.moved(GatherV2(params, B.stacked(indices), axis), along % rank, 0)
+    return GatherV2(B.stacked(params), B.stacked(indices), B.axis(axis, rank), batch_dims=batch + 1)
+
+
 GatherV2 = Op(
     "GatherV2",
     "params: Tparams, indices: Tindices, axis: Taxis -> output: Tparams; "
@@ -172,6 +186,7 @@ GatherV2 = Op(
     symbolic=_gather_extents,
     lower=_lower_gather,
     vjp=_gather_vjp,
+    batch=_gather_batch,
     linear=True,
 )
 Gather = Op(
@@ -230,6 +245,21 @@ def _segment_sum_vjp(call: Call, upstream: Tensor) -> list[Any]:
     return [logic.SelectV2(kept, rows, 0), None, None]
 
 
+def _segment_sum_batch(B: Batch, data: Tensor, segment_ids: Tensor, num_segments: Tensor) -> Any:
+    rank = segment_ids._spec.rank
+    if not B.varies(segment_ids):
+        return B.moved(B.again(B.moved(B.stacked(data), 0, rank), segment_ids, num_segments), 1, 0)
+    # Segment s of example e becomes s * size + e, so an id that is negative or too large stays so.
+    ids, count, size = (
+        reductions.converted(as_tensor(x), dtypes.int64)
+        for x in (B.stacked(segment_ids), num_segments, B.size)
+    )
+    examples = views.Reshape(creation.Range(creation.ZerosLike(size), size, 1), [B.size, *[1] * rank])
+    sums = B.again(B.stacked(data), arithmetic.ClipByValue(ids, -1, count) * size + examples, count * size)
+    shape = [reductions.converted(num_segments, dtypes.int32), B.size, *B.extents(data)[rank:]]
+    return B.moved(views.Reshape(sums, shape), 1, 0)
+
+
 UnsortedSegmentSum = Op(
     "UnsortedSegmentSum",
     "data: T, segment_ids: Tindices, num_segments: Tnumsegments -> output: T; "
@@ -239,6 +269,7 @@ UnsortedSegmentSum = Op(
     kernel=_segment_sum_kernel,
     lower=_lower_segment_sum,
     vjp=_segment_sum_vjp,
+    batch=_segment_sum_batch,
     linear=True,
 )
 

@@ -83,6 +83,7 @@ ConcatV2 = Op(
     symbolic=True,
     lower=lambda L, values, axis: concatenated(L, values, canonical_axis(axis.integers()[0], len(L.dims))),
     vjp=_concat_vjp,
+    batch=lambda B, values, axis: B.again([*map(B.stacked, values)], B.axis(axis, B.outputs[0].rank)),
     linear=True,
 )
 
@@ -113,6 +114,7 @@ Pack: Op = Op(
     kernel=lambda values, axis: np.stack(values, axis),
     symbolic=True,
     lower=_lower_pack,
+    batch=lambda B, values, axis: B.again([*map(B.stacked, values)], axis=axis + (axis >= 0)),
     vjp=lambda call, upstream: Unpack(upstream, num=len(call.inputs), axis=call.attrs["axis"]),
     linear=True,
 )
@@ -145,6 +147,7 @@ Unpack: Op = Op(
     symbolic=True,
     formula=lambda value, num, axis: [slicing.getitem(value, _along(axis, at)) for at in range(num)],
     vjp=lambda call, *upstream: [Pack(_with_zeros(call, upstream), axis=call.attrs["axis"])],
+    batch=lambda B, value, num, axis: B.again(B.stacked(value), axis=axis + (axis >= 0)),
     linear=True,
 )
 
@@ -203,6 +206,7 @@ Split = Op(
     kernel=_split_kernel,
     symbolic=True,
     formula=_split_formula,
+    batch=lambda B, axis, value, num_split: B.again(B.axis(axis, value._spec.rank), B.stacked(value)),
     vjp=lambda call, *upstream: [None, _rejoined(call, upstream, call.inputs[0])],
     linear=True,
 )
@@ -255,6 +259,7 @@ SplitV = Op(
     kernel=_split_v_kernel,
     symbolic=True,
     formula=_split_v_formula,
+    batch=lambda B, x, sizes, axis, num_split: B.again(B.stacked(x), sizes, B.axis(axis, x._spec.rank)),
     vjp=lambda call, *upstream: [_rejoined(call, upstream, call.inputs[2]), None, None],
     linear=True,
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -28,6 +28,9 @@ from rillet._src.ops.pointwise import (
     vjp_from,
 )
 
+if TYPE_CHECKING:
+    from rillet._src.ops.batch import Batch
+
 _ORDERING = "x: T, y: T -> z: bool; T: {realnumbertype}"
 Less = pointwise("Less", _ORDERING, operator.lt, [None, None], kernel=np.less)
 LessEqual = pointwise("LessEqual", _ORDERING, operator.le, [None, None], kernel=np.less_equal)
@@ -44,6 +47,12 @@ def _equality_rule(x: Spec, y: Spec, incompatible_shape_error: bool) -> Dims | N
         return ()
     pairs = zip(reversed(x.dims), reversed(y.dims), strict=False)
     return None if any(UNKNOWN in pair and 1 not in pair for pair in pairs) else shape
+
+
+def _equality_batch(B: Batch, x: Tensor, y: Tensor, incompatible_shape_error: bool) -> Any:
+    if B.outputs[0].rank < max(x._spec.rank, y._spec.rank):
+        return B.shared(B.again([0, 0], [0, 0, 0]))  # the shapes do not broadcast
+    return B.broadcasting(x, y)
 
 
 def _equality(name: str, formula: Formula, ufunc: np.ufunc, mismatch: bool) -> Op:
@@ -68,6 +77,7 @@ def _equality(name: str, formula: Formula, ufunc: np.ufunc, mismatch: bool) -> O
         kernel=kernel,
         lower=lower,
         vjp=no_gradient,
+        batch=_equality_batch,
     )
 
 
@@ -110,6 +120,7 @@ SelectV2: Op = Op(
     lower=_select_v2_lower,
     native=is_large,
     vjp=vjp_from(_SELECT_PARTIALS, broadcasts=True),
+    batch=lambda B, *inputs: B.broadcasting(*inputs),
     partials=_SELECT_PARTIALS,
 )
 
@@ -148,6 +159,13 @@ def _select_vjp(call: Call, g: Tensor) -> list[Tensor | None]:
     ]
 
 
+def _select_batch(B: Batch, condition: Tensor, t: Tensor, e: Tensor) -> Any:
+    chosen = B.stacked(condition)
+    for _ in range(t._spec.rank - condition._spec.rank):
+        chosen = chosen[..., None]
+    return SelectV2(chosen, B.aligned(t, 0), B.aligned(e, 0))
+
+
 Select: Op = Op(
     "Select",
     _SELECTION,
@@ -157,6 +175,7 @@ Select: Op = Op(
     lower=_select_lower,
     native=is_large,
     vjp=_select_vjp,
+    batch=_select_batch,
     linear=True,
 )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import TYPE_CHECKING, Any
 
 from rillet._src.core import elementary
 from rillet._src.core.convert import as_tensor
@@ -13,6 +14,9 @@ from rillet._src.core.scalar import Scalar, select
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.tensor import Tensor
 from rillet._src.ops import creation, logic, normalization, reductions, shapes, transcendental, views
+
+if TYPE_CHECKING:
+    from rillet._src.ops.batch import Batch
 
 
 def _logits_gradient(
@@ -74,6 +78,12 @@ def _dense_vjp(call: Call, of_loss: Tensor | None, of_backprop: Tensor | None) -
     return gradients
 
 
+def _dense_batch(B: Batch, features: Tensor, labels: Tensor) -> Any:
+    return B.rowwise(
+        *B.each(lambda: [_broadcast_logits(features, labels), _broadcast_logits(labels, features)])
+    )
+
+
 SoftmaxCrossEntropyWithLogits = Op(
     "SoftmaxCrossEntropyWithLogits",
     "features: T, labels: T -> loss: T, backprop: T; T: {floating}",
@@ -82,6 +92,7 @@ SoftmaxCrossEntropyWithLogits = Op(
     formula=_dense,
     native=True,
     vjp=_dense_vjp,
+    batch=_dense_batch,
 )
 
 
@@ -138,5 +149,6 @@ SparseSoftmaxCrossEntropyWithLogits = Op(
     rule=_sparse_rule,
     any_rank=True,
     lower=_lower_sparse,
+    batch=lambda B, features, labels: B.rowwise(features, labels),
     vjp=lambda call, *upstream: [_logits_gradient(call.inputs[0], call.outputs[1], *upstream), None],
 )

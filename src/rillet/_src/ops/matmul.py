@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rillet._src.core import dtypes
 from rillet._src.core.convert import as_tensor
@@ -16,6 +16,9 @@ from rillet._src.core.scalar import working_dtype
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.tensor import Tensor
 from rillet._src.ops import arithmetic, creation, joining, shapes, views
+
+if TYPE_CHECKING:
+    from rillet._src.ops.batch import Batch
 
 _NATIVE_FROM = 64**3
 """The number of multiply-adds from which an eager product is compiled."""
@@ -100,6 +103,28 @@ def _plain_vjp(call: Call, upstream: Tensor) -> list[Tensor | None]:
     return [transposed(g) if swap and g is not None else g for g, swap in zip(gradients, swaps, strict=True)]
 
 
+def _rows_product(rows: Tensor, matrix: Tensor, swap_rows: bool, swap_matrix: bool) -> Tensor:
+    """Any number of matrices times one, as a single product."""
+    rows = transposed(rows) if swap_rows else rows
+    *outer, inner = (shapes.extent(rows, axis) for axis in range(rows._spec.rank))
+    flat = matmul(views.Reshape(rows, [math.prod(outer), inner]), matrix, transpose_b=swap_matrix)
+    return as_tensor(views.Reshape(flat, [*outer, shapes.extent(flat, 1)]))
+
+
+def _batch(B: Batch, a: Tensor, b: Tensor, swap_a: bool, swap_b: bool, conjugates: bool) -> Tensor:
+    left, right = (B.aligned(x, B.outputs[0].rank) for x in (a, b))
+    if conjugates and a.dtype.is_complex:
+        left, right = arithmetic.Conj(left) if swap_a else left, arithmetic.Conj(right) if swap_b else right
+    if right.ndim == 2:
+        return _rows_product(left, right, swap_a, swap_b)
+    if left.ndim == 2:
+        return transposed(_rows_product(right, left, not swap_b, not swap_a))
+    if _swapped(a._spec.dims, swap_a)[-1] == _swapped(b._spec.dims, swap_b)[-2] == 1:
+        # Outer products, as in per-example gradients: as a pointwise op they fuse into what reads them.
+        return (transposed(left) if swap_a else left) * (transposed(right) if swap_b else right)
+    return matmul(left, right, swap_a, swap_b)
+
+
 MatMul = Op(
     "MatMul",
     "a: T, b: T -> product: T; transpose_a: bool = False; transpose_b: bool = False;"
@@ -114,6 +139,8 @@ MatMul = Op(
     native=lambda a, b, transpose_a, transpose_b, **hints: _is_large(a, b, transpose_a, transpose_b),
     lower=lambda L, a, b, transpose_a, transpose_b, **hints: _lower(L, a, b, transpose_a, transpose_b),
     vjp=_plain_vjp,
+    batch=lambda B, a, b, transpose_a, transpose_b, **hints: _batch(B, a, b, transpose_a, transpose_b, False),
+    multilinear=True,
 )
 
 
@@ -174,6 +201,8 @@ def _batched_op(name: str, types: str, rule: Any) -> Op:
         native=lambda x, y, adj_x, adj_y, **hints: _is_large(x, y, adj_x, adj_y),
         lower=lambda L, x, y, adj_x, adj_y, **hints: _lower(L, x, y, adj_x, adj_y),
         vjp=_batched_vjp,
+        batch=lambda B, x, y, adj_x, adj_y, **hints: _batch(B, x, y, adj_x, adj_y, True),
+        multilinear=True,
     )
 
 

@@ -58,6 +58,8 @@ Softmax = Op(
     formula=_softmax,
     native=True,
     vjp=lambda call, upstream: [through_softmax(call.outputs[0], upstream)],
+    batch=lambda B, logits: B.leading(logits),
+    jvp=lambda call, tangent: [through_softmax(call.outputs[0], tangent)],  # the Jacobian is symmetric
 )
 LogSoftmax = Op(
     "LogSoftmax",
@@ -66,6 +68,7 @@ LogSoftmax = Op(
     formula=_log_softmax,
     native=True,
     vjp=_log_softmax_vjp,
+    batch=lambda B, logits: B.leading(logits),
 )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from rillet._src.core.scalar import Scalar
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.tensor import Tensor
 from rillet._src.ops import creation, joining, logic, reductions, shapes, slicing
+
+if TYPE_CHECKING:
+    from rillet._src.ops.batch import Batch
 
 Borders: TypeAlias = Sequence[tuple[Dim, Dim]]
 
@@ -84,6 +87,16 @@ def _pad_vjp(call: Call, upstream: Tensor) -> list[Any]:
     return gradients
 
 
+def _pad_batch(B: Batch, x: Tensor, paddings: Tensor, *fill: Tensor) -> Any:
+    if not any(map(B.varies, fill)):
+        return B.again(B.stacked(x), B.prefixed(0, paddings), *fill)
+    return B.each(
+        lambda: logic.SelectV2(
+            Pad(creation.Fill(shapes.shape_of(x), True), paddings), Pad(x, paddings), *fill
+        )
+    )
+
+
 def _constant_pad(name: str, fill: str) -> Op:
     return Op(
         name,
@@ -95,6 +108,7 @@ def _constant_pad(name: str, fill: str) -> Op:
         symbolic=_pad_extents,
         lower=_lower_pad,
         vjp=_pad_vjp,
+        batch=_pad_batch,
         linear=True,
     )
 
@@ -141,6 +155,10 @@ def _lower_mirror(L: Lowering, x: Grid, paddings: Grid, mode: str) -> Grid:
     return x
 
 
+def _mirror_batch(B: Batch, x: Tensor, paddings: Tensor, mode: str) -> Any:
+    return B.trimmed(B.again(B.never_empty(x), B.prefixed(0, paddings)))
+
+
 _MIRROR = (
     "input: T, paddings: Tpaddings -> output: T; "
     "T: type; Tpaddings: {index} = int32; mode: {'REFLECT', 'SYMMETRIC'}"
@@ -154,6 +172,7 @@ MirrorPad: Op = Op(
     static=("paddings",),
     kernel=_mirror_kernel,
     lower=_lower_mirror,
+    batch=_mirror_batch,
     vjp=lambda call, upstream: [MirrorPadGrad(upstream, call.inputs[1], **call.attrs), None],
     linear=True,
 )
@@ -216,6 +235,7 @@ MirrorPadGrad: Op = Op(
     static=("paddings",),
     kernel=_fold_kernel,
     lower=_lower_fold,
+    batch=_mirror_batch,
     vjp=lambda call, upstream: [MirrorPad(upstream, call.inputs[1], **call.attrs), None],
     linear=True,
 )

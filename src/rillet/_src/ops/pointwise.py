@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from rillet._src.core.op import Call, Op
 from rillet._src.core.scalar import Scalar, select, working_dtype
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from rillet._src.ops.batch import Batch
 
 Formula: TypeAlias = Callable[..., Any]
 Partials: TypeAlias = Sequence[Callable[..., Tensor] | None]
@@ -155,6 +158,14 @@ def vjp_from(partials: Partials, broadcasts: bool) -> Callable[[Call, Tensor], l
     return vjp
 
 
+def batch_broadcasting(B: Batch, *inputs: Tensor, **attrs: Any) -> Any:
+    return B.broadcasting(*inputs)
+
+
+def batch_same_shape(B: Batch, *inputs: Tensor, **attrs: Any) -> Any:
+    return B.leading(*inputs)
+
+
 def pointwise(
     name: str,
     notation: str,
@@ -166,6 +177,7 @@ def pointwise(
     symbolic: Formula | None = None,
     guard: Guard | None = None,
     native: Callable[..., bool] | None = None,
+    batch: Callable[..., Any] | None = None,
 ) -> Op:
     """Define a pointwise op.
 
@@ -187,5 +199,6 @@ def pointwise(
         lower=lower_formula(formula, guard),
         native=native or (_is_large_and_narrow if isinstance(kernel, np.ufunc) else is_large),
         vjp=None if partials is None else vjp_from(partials, broadcasts),
+        batch=batch or (batch_same_shape if rule is same_shape else batch_broadcasting),
         partials=partials,
     )

@@ -58,6 +58,7 @@ def _gathered(L: Lowering, coverage: Coverage, share: Callable[[Index, Index], S
 
 def _pooling_op(name: str, arguments: str, attributes: str, rule: Callable[..., Dims], **parts: Any) -> Op:
     notation = f"{arguments} -> output: T; ksize: list(int) >= 4; strides: list(int) >= 4; {attributes}"
+    parts.setdefault("batch", lambda B, *images, **attrs: B.rowwise(*images))
     return Op(name, notation, rule=windows.checked_rule(name, rule), any_rank=True, **parts)
 
 
@@ -265,6 +266,7 @@ AvgPoolGrad: Op = _pooling_op(
     _average_grad_rule,
     static=("orig_input_shape",),
     lower=_lower_average_grad,
+    batch=lambda B, sizes, upstream, **attrs: windows.batch_backwards(B, sizes, upstream),
     vjp=lambda call, upstream: [None, AvgPool(upstream, **call.attrs)],
     linear=True,
 )

@@ -248,6 +248,7 @@ def _reduction(name: str, types: str, **parts: typing.Any) -> Op:
         rule=_reduced_dims,
         static=("reduction_indices",),
         native=_is_large,
+        batch=lambda B, x, axes, **attrs: B.along(x, axes),
         **parts,
     )
 
@@ -256,7 +257,7 @@ Sum = _reduction(
     "Sum", "numbertype", kernel=_sum, symbolic=True, lower=_lower_by("add"), vjp=_sum_vjp, linear=True
 )
 Mean = _reduction("Mean", "numbertype", kernel=_mean, lower=_lower_mean, vjp=_mean_vjp, linear=True)
-Prod = _reduction(
+Prod: Op = _reduction(
     "Prod", "numbertype", kernel=_by_ufunc(np.multiply), symbolic=True, lower=_lower_by("mul"), vjp=_prod_vjp
 )
 Max = _reduction(
@@ -319,6 +320,7 @@ def _search(name: str, largest: bool, index_types: str, output_types: str) -> Op
         lower=lower,
         native=_is_large,
         vjp=no_gradient,
+        batch=lambda B, x, axes, **attrs: B.along(x, axes),
     )
 
 

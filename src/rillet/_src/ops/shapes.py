@@ -64,6 +64,7 @@ Shape = Op(
     rule=_shape_rule,
     any_rank=True,
     kernel=lambda x, out_type: np.array(x.shape, out_type.numpy),
+    batch=lambda B, x, out_type: B.shared(B.leading(x)[1:]),
     vjp=no_gradient,
 )
 ShapeN = Op(
@@ -72,6 +73,7 @@ ShapeN = Op(
     rule=lambda xs, out_type: [_shape_rule(x, out_type) for x in xs],
     any_rank=True,
     kernel=lambda xs, out_type: [np.array(x.shape, out_type.numpy) for x in xs],
+    batch=lambda B, xs, out_type: B.each(lambda: [Shape(x, out_type=out_type) for x in xs]),
     vjp=no_gradient,
 )
 Size = Op(
@@ -80,6 +82,7 @@ Size = Op(
     rule=lambda x, out_type: _holding((x.size,), out_type, ()),
     any_rank=True,
     kernel=lambda x, out_type: np.array(x.size, out_type.numpy),
+    batch=lambda B, x, out_type: B.each(lambda: reductions.Prod(Shape(x, out_type=out_type), 0)),
     vjp=no_gradient,
 )
 Rank = Op(
@@ -88,6 +91,7 @@ Rank = Op(
     rule=lambda x: () if x.extents is None else _holding((x.rank,), dtypes.int32, ()),
     any_rank=True,
     kernel=lambda x: np.array(x.ndim, np.int32),
+    batch=lambda B, x: B.shared(B.leading(x) - 1),
     vjp=no_gradient,
 )
 
@@ -173,6 +177,7 @@ EnsureShape = Op(
     any_rank=True,
     kernel=lambda x, shape: x,
     lower=lambda L, x, shape: L.map(L.dims, lambda index: x[index]),
+    batch=lambda B, x, shape: B.again(B.stacked(x), shape=TensorShape([None]).concatenate(shape)),
     vjp=lambda call, upstream: [upstream],
     linear=True,
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from rillet._src.core.scope import thread
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.tensor import EagerTensor, Operand, Tensor
 from rillet._src.ops import arithmetic, creation, gather, joining, padding, shapes
+
+if TYPE_CHECKING:
+    from rillet._src.ops.batch import Batch
 
 
 def _slice_rule(x: Spec, begin: Spec, size: Spec) -> Dims | None:
@@ -65,6 +68,7 @@ Slice = Op(
     symbolic=True,
     lower=_lower_slice,
     vjp=_slice_vjp,
+    batch=lambda B, x, begin, size: B.again(B.stacked(x), B.prefixed(0, begin), B.prefixed(-1, size)),
     linear=True,
 )
 
@@ -182,6 +186,19 @@ def _strided_slice_vjp(call: Call, upstream: Tensor) -> list[Any]:
     return [StridedSliceGrad(shape, *bounds, upstream, **call.attrs), None, None, None]
 
 
+def _whole_batch(
+    B: Batch, bounds: Sequence[Tensor], masks: dict[str, int]
+) -> tuple[list[Tensor], dict[str, int]]:
+    """A strided slice's arguments with `:` in front."""
+    shifted = {name: mask << 1 | (name in ("begin_mask", "end_mask")) for name, mask in masks.items()}
+    return [*map(B.prefixed, (0, 0, 1), bounds)], shifted
+
+
+def _strided_slice_batch(B: Batch, x: Tensor, *bounds: Tensor, **masks: int) -> Any:
+    arguments, masks = _whole_batch(B, bounds, masks)
+    return B.again(B.stacked(x), *arguments, **masks)
+
+
 _MASKS = (
     "begin_mask: int = 0; end_mask: int = 0; ellipsis_mask: int = 0; new_axis_mask: int = 0; "
     "shrink_axis_mask: int = 0"
@@ -197,6 +214,7 @@ StridedSlice = Op(
     symbolic=True,
     lower=_lower_strided_slice,
     vjp=_strided_slice_vjp,
+    batch=_strided_slice_batch,
     linear=True,
 )
 
@@ -240,6 +258,13 @@ def _lower_grad(
     return L.map(L.dims, element)
 
 
+def _grad_batch(
+    B: Batch, shape: Tensor, begin: Tensor, end: Tensor, strides: Tensor, dy: Tensor, **masks: int
+) -> Any:
+    arguments, masks = _whole_batch(B, (begin, end, strides), masks)
+    return B.again(B.prefixed(B.size, shape), *arguments, B.stacked(dy), **masks)
+
+
 StridedSliceGrad = Op(
     "StridedSliceGrad",
     "shape: Index, begin: Index, end: Index, strides: Index, dy: T -> output: T; "
@@ -249,6 +274,7 @@ StridedSliceGrad = Op(
     static=("shape", "begin", "end", "strides"),
     kernel=_grad_kernel,
     lower=_lower_grad,
+    batch=_grad_batch,
     vjp=lambda call, upstream: [*[None] * 4, StridedSlice(upstream, *call.inputs[1:4], **call.attrs)],
     linear=True,
 )

@@ -6,7 +6,7 @@ An eager plan serves every handle, so a kernel checks the buffer again with the 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from rillet._src.core.shape import TensorShape
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.tensor import Tensor, handle_of
 from rillet._src.ops import arithmetic, gather
+
+if TYPE_CHECKING:
+    from rillet._src.ops.batch import Batch
 
 _ANONYMOUS = ("", "cd2c89b7-88b7-44c8-ad83-06c2a9158347")  # the second is TensorFlow's reserved name
 _shared: dict[tuple[str, str], VariableBuffer] = {}
@@ -52,6 +55,10 @@ def _write_rule(resource: Spec, value: Spec, **attrs: Any) -> None:
     _check_value(resource.held, value.dtype, value.extents)
 
 
+def _batch_once(B: Batch, *handles: Tensor, **attrs: Any) -> Tensor:
+    return B.shared(B.again(*handles))
+
+
 def _new_handle(
     container: str, shared_name: str, debug_name: str, dtype: DType, shape: TensorShape, **hints: Any
 ) -> Array:
@@ -67,6 +74,7 @@ VarHandleOp = Op(
     "dtype: type; shape: shape; allowed_devices: list(string) = []",
     rule=lambda dtype, shape, **names: Spec(dtypes.resource, (), None, Spec.of(dtype, shape)),
     kernel=_new_handle,
+    batch=_batch_once,
     stateful=True,
     vjp=no_gradient,
 )
@@ -91,8 +99,9 @@ ReadVariableOp = Op(
     kernel=_read,
     stateful=True,
     access="read",
+    batch=_batch_once,
     vjp=lambda call, upstream: [upstream],
-    linear=True,
+    jvp=lambda call, tangent: [tangent],
 )
 
 
@@ -153,6 +162,7 @@ VarIsInitializedOp = Op(
     rule=lambda resource: (),
     any_rank=True,
     kernel=lambda resource: np.array(_buffer(resource).array is not None),
+    batch=_batch_once,
     stateful=True,
     vjp=no_gradient,
 )
@@ -189,5 +199,6 @@ ResourceGather = Op(
     "validate_indices: bool = True; dtype: type; Tindices: {int16, int32, int64}",
     any_rank=True,
     formula=_gather,
+    batch=lambda B, *inputs, **attrs: B.each(lambda: _gather(*inputs, **attrs)),
     stateful=True,
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -26,10 +26,20 @@ from rillet._src.core.spec import Array, Spec
 from rillet._src.core.tensor import Tensor
 from rillet._src.ops import creation, joining, reductions, shapes
 
+if TYPE_CHECKING:
+    from rillet._src.ops.batch import Batch
+
 
 def _pass_through(name: str, notation: str, **parts: Any) -> Op:
     return Op(
-        name, notation, rule=lambda x: x, any_rank=True, kernel=lambda x: x, lower=lambda L, x: x, **parts
+        name,
+        notation,
+        rule=lambda x: x,
+        any_rank=True,
+        kernel=lambda x: x,
+        lower=lambda L, x: x,
+        batch=lambda B, x: B.leading(x),
+        **parts,
     )
 
 
@@ -46,6 +56,7 @@ IdentityN = Op(
     kernel=lambda xs: xs,
     formula=lambda xs: [Identity(x) for x in xs],
     vjp=lambda call, *upstream: upstream,
+    jvp=lambda call, *tangents: tangents,
     linear=True,
 )
 
@@ -118,6 +129,7 @@ Reshape = _reshaping(
     any_rank=True,
     static=("shape",),
     kernel=_reshape_kernel,
+    batch=lambda B, x, shape: B.reshaping(x, shape),
 )
 
 
@@ -140,6 +152,7 @@ ExpandDims = _reshaping(
     rule=_expand_dims_rule,
     static=("dim",),
     kernel=_expand_dims_kernel,
+    batch=lambda B, x, dim: B.again(B.stacked(x), B.axis(dim, x._spec.rank + 1)),
 )
 
 
@@ -153,10 +166,17 @@ def _squeeze_rule(x: Spec, squeeze_dims: Sequence[int]) -> Dims | None:
     return tuple(size for axis, size in enumerate(x.dims) if axis not in axes)
 
 
+def _squeeze_batch(B: Batch, x: Tensor, squeeze_dims: Sequence[int]) -> Any:
+    if not squeeze_dims:
+        return B.reshaping(x)
+    return B.again(B.stacked(x), squeeze_dims=tuple(axis + (axis >= 0) for axis in squeeze_dims))
+
+
 Squeeze = _reshaping(
     "Squeeze",
     "input: T -> output: T; T: type; squeeze_dims: list(int) >= 0 = []",
     rule=_squeeze_rule,
+    batch=_squeeze_batch,
     kernel=lambda x, squeeze_dims: x.squeeze(tuple({axis % x.ndim for axis in squeeze_dims}) or None),
 )
 
@@ -201,6 +221,7 @@ Transpose = Op(
     symbolic=True,
     lower=_lower_transpose,
     vjp=_transpose_vjp,
+    batch=lambda B, x, perm: B.again(B.stacked(x), B.prefixed(0, B.axis(perm, x._spec.rank))),
     linear=True,
 )
 
@@ -245,6 +266,7 @@ BroadcastTo = Op(
     symbolic=True,
     lower=lambda L, x, shape: L.map(L.dims, x.broadcast_at),
     vjp=lambda call, upstream: [shapes.sum_to(upstream, call.inputs[0]), None],
+    batch=lambda B, x, shape: B.again(B.aligned(x, B.outputs[0].rank), B.prefixed(B.size, shape)),
     linear=True,
 )
 
@@ -286,6 +308,7 @@ Tile = Op(
     symbolic=True,
     lower=_lower_tile,
     vjp=_tile_vjp,
+    batch=lambda B, x, multiples: B.again(B.stacked(x), B.prefixed(1, multiples)),
     linear=True,
 )
 
@@ -321,6 +344,7 @@ ReverseV2: Op = Op(
     symbolic=True,
     lower=_lower_reverse,
     vjp=lambda call, upstream: [ReverseV2(upstream, call.inputs[1]), None],
+    batch=lambda B, x, axis: B.along(x, axis) if x.ndim else x,
     linear=True,
 )
 
@@ -384,6 +408,7 @@ def _block_op(name: str, from_depth: bool) -> Op:
         kernel=kernel,
         lower=lower,
         vjp=lambda call, upstream: [(SpaceToDepth if from_depth else DepthToSpace)(upstream, **call.attrs)],
+        batch=lambda B, x, **attrs: B.rowwise(x),
         linear=True,
     )
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from rillet._src.core import errors
 from rillet._src.core.dims import UNKNOWN, BadInput, Dim, Dims, ceil_div, differ, greatest, merge, show
@@ -16,6 +16,10 @@ from rillet._src.core.lowering import Combiner, Grid, Index, Lowering
 from rillet._src.core.scalar import Scalar
 from rillet._src.core.signature import Attrs
 from rillet._src.core.spec import Spec
+from rillet._src.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from rillet._src.ops.batch import Batch
 
 T = TypeVar("T")
 Range = tuple[Dim, Dim, Dim]
@@ -298,3 +302,10 @@ def matching(given: Spec, wanted: Dims, name: str) -> Dims:
     if any(map(differ, dims, wanted)):
         raise BadInput(f"needs {name} of shape {show(wanted)}, got {show(dims)}")
     return tuple(merge(a, b, name) for a, b in zip(wanted, dims, strict=True))
+
+
+def batch_backwards(B: Batch, sizes: Tensor, upstream: Tensor, *shared: Tensor) -> Tensor:
+    """The batch rule of an op from (image shape, *shared, output gradient) to the image's gradient."""
+    rows = sizes[0]
+    result = B.again(B.prefixed(B.size * rows, sizes[1:]), *shared, B.merged(B.stacked(upstream)))
+    return B.parted(result, B.size, rows)
