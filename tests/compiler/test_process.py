@@ -64,6 +64,39 @@ def test_lower_targets(run, target):
     assert run(script, RILLET_TARGET=target) == {"avx2": "32", "sse4": "16"}[target]
 
 
+def test_sixteen_threads_make_the_first_calls(run):
+    script = """
+        import sys, threading
+        from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(1e-5)
+        gate = threading.Barrier(16)
+
+        def work(number):
+            gate.wait()
+            for rows in 500, *range(number + 1, 600, 37):
+                check(rows)
+            return 1
+
+        with ThreadPoolExecutor(16) as pool:
+            print(sum(pool.map(work, range(16))))
+    """
+    assert run(script) == "16"
+
+
+def test_threads_that_start_the_driver_together_share_one(run):
+    script = """
+        import threading
+        from concurrent.futures import ThreadPoolExecutor
+        from rillet._src.compiler import driver
+        made, Driver = [], driver.Driver
+        driver.Driver = lambda: made.append(1) or threading.Event().wait(0.3) or Driver()
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(check, [500] * 4))
+        print(len(made))
+    """
+    assert run(script) == "1"
+
+
 @pytest.mark.parametrize("ending", ["", "raise SystemExit"])
 def test_exit_while_other_threads_compute(run, ending):
     script = f"""
@@ -116,6 +149,7 @@ def test_fork_after_use(run, busy):
 
 LONG_CALLS = {
     "many_kernels": "for _ in range(40): x = tf.tanh(tf.transpose(x) @ x)",
+    "one_kernel": "x = tf.reduce_sum(tf.sin(tf.reshape(x, [-1, 1]) * tf.reshape(x, [-1])), 1)",
 }
 
 
@@ -145,6 +179,28 @@ def test_ctrl_c_stops_a_long_call(run, name):
     assert run(script) == "1.0"
 
 
+@linux_only
+def test_ctrl_c_in_a_training_loop_leaves_no_variable_locked(run):
+    script = """
+        import signal, threading
+        variables = [tf.Variable(0.0) for _ in range(8)]
+        step = tf.function(lambda: [v.assign_add(1.0) for v in variables] and None)
+        step()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 2e-4)
+                while True:
+                    step()
+            except KeyboardInterrupt:
+                pass
+        (other := threading.Thread(target=step, daemon=True)).start()
+        other.join(2)
+        print(other.is_alive())
+    """
+    assert run(script) == "False"
+
+
 ROUNDS = {
     "calls": (20_000, "model(x)"),
     "updates": (5000, "w.assign(w + 0), model(x)"),
@@ -168,6 +224,25 @@ def test_memory_stays_flat(run, name):
         print(used[1] - used[0])
     """
     assert float(run(script)) < 20
+
+
+@linux_only
+def test_memory_of_one_large_call_is_given_back(run):
+    script = """
+        def spread(x):
+            y = tf.exp(x[:, None] * x)
+            return tf.reduce_sum(y / tf.reduce_sum(y) + tf.transpose(y) @ y[:, :1])
+
+        function = tf.function(spread)
+        function(tf.zeros(10)), check(900)
+        before = megabytes()
+        function(tf.zeros(12_000))
+        del function
+        for _ in range(200):
+            check(900)
+        print(megabytes() - before)
+    """
+    assert float(run(script)) < 300
 
 
 ABSURD = [

@@ -189,7 +189,7 @@ def test_failed_call_changes_nothing_after_the_fault(name):
 
     (actual, message), (expected, eager_message) = run(tf.function), run(lambda function: function)
     assert_close(actual, expected)
-    assert message == eager_message
+    assert message.partition("\nThe op was created at:")[0] == eager_message
 
 
 def test_update_before_a_failed_assert_stands():

@@ -23,11 +23,14 @@ from rillet._src.compiler.language import Function, Integer, Module, Pointer
 from rillet._src.compiler.target import current_target
 from rillet._src.core import dtypes
 from rillet._src.core.arrays import aligned_empty
+from rillet._src.core.scalar import select
 from rillet._src.core.threads import thread_count
 
 Header = IntEnum("Header", "SLOTS STEPS ARENA_BYTES POOL PARALLEL RELEASES_GIL SIZE", start=0)
-Step = IntEnum("Step", "PARTS PART_COUNT UNITS BLOCK TASKS NANOSECONDS SIZE", start=0)
-"""Each task takes an equal range of the units. It calls every part, (function, slot list), a block at a time."""
+Step = IntEnum("Step", "PARTS PART_COUNT FIRST UNITS BLOCK TASKS NANOSECONDS FLAG WHEN TARGET SIZE", start=0)
+"""Each task takes an equal range of the units. It calls every part, (function, slot list), a block at a time.
+Then, if FLAG is a slot and the bool that it points to equals WHEN, the next step is TARGET.
+"""
 Frame = IntEnum("Frame", "FAILED_CHECK NEXT_STEP ARGUMENTS", start=0)
 Status = IntEnum("Status", "DONE PAUSED CHECK_FAILED ARENA_TOO_SMALL STRIDED_ARGUMENT NO_WORKERS", start=0)
 
@@ -37,7 +40,7 @@ _MAILBOX_SIZE = 16
 _TAKEN, _STARTED = 0, 1
 _IDLE, _POSTED, _RUNNING = 0, 1, 2
 
-_PAUSE_NANOSECONDS = 50_000_000  # of estimated work, between chances for Python to handle signals
+PAUSE_NANOSECONDS = 50_000_000  # of estimated work, between chances for Python to handle signals
 _IDLE_SPIN_NANOSECONDS = 1_000_000
 _SPINS_PER_YIELD = 512
 
@@ -52,8 +55,8 @@ def _run_task() -> Function:
     f = Function(current_target(), 3)
     address, frame, task = f.parameters
     step = f.pointer(address)
-    parts, count, units, block, tasks = (step.at(int(field)).load() for field in list(Step)[:5])
-    first, last = ((units * end).unsigned_quotient(tasks) for end in (task, task + 1))
+    parts, count, origin, units, block, tasks = (step.at(int(field)).load() for field in list(Step)[:6])
+    first, last = (origin + (units * end).unsigned_quotient(tasks) for end in (task, task + 1))
     for start in f.range(first, last, block):
         stop = (start + block).minimum(last)
         for number in f.range(0, count):
@@ -139,7 +142,7 @@ def _run_steps() -> Function:
     (has_pool,) = f.choose(parallel.not_equal(0), lambda: [f.pointer(pool).at(_TAKEN).replace(0, 1)], [no])
     restore = f.flush_denormals()
     failed = frame.at(int(Frame.FAILED_CHECK))
-    going = lambda number, spent: (number < count) & (spent < _PAUSE_NANOSECONDS) & failed.load().equal(0)
+    going = lambda number, spent: (number < count) & (spent < PAUSE_NANOSECONDS) & failed.load().equal(0)
     with f.repeat(going, frame.at(int(Frame.NEXT_STEP)).load(), 0) as state:
         step = steps.at(state[0] * int(Step.SIZE))
         tasks = step.at(int(Step.TASKS)).load()
@@ -149,7 +152,14 @@ def _run_steps() -> Function:
         with f.when(~shared):
             for task in f.range(0, tasks):
                 f.call("run_task", _I64, step.address(), frame.address(), task)
-        state[:] = state[0] + 1, state[1] + step.at(int(Step.NANOSECONDS)).load()
+        flag, when, target = (step.at(int(field)).load() for field in (Step.FLAG, Step.WHEN, Step.TARGET))
+
+        def branched() -> list[Any]:
+            value = f.pointer(frame.at(flag).load(), dtypes.bool_).load().cast(_I64)
+            return [select(value.equal(when), target, state[0] + 1)]
+
+        (following,) = f.choose(flag.not_equal(0), branched, [state[0] + 1])
+        state[:] = following, state[1] + step.at(int(Step.NANOSECONDS)).load()
     frame.at(int(Frame.NEXT_STEP)).store(state[0])
     restore()
     with f.when(has_pool):

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from rillet._src.compiler.driver import Header
 from rillet._src.compiler.inline import Listing
 from rillet._src.compiler.launch import LayoutChanged
 from rillet._src.compiler.plan import HostStep, KernelStep, Plan, describe
@@ -18,6 +19,7 @@ from rillet._src.core import dtypes, errors
 from rillet._src.core.backend import Runner
 from rillet._src.core.dispatch import execute, execute_on_host
 from rillet._src.core.dtypes import DType
+from rillet._src.core.locations import located
 from rillet._src.core.op import Op
 from rillet._src.core.resources import VariableBuffer
 from rillet._src.core.signature import Attrs
@@ -148,11 +150,14 @@ class Executable:
                 values = dict(zip(stretch.results, map(EagerTensor, results, stretch.types), strict=True))
                 at = stretch.stop
                 if stretch.on_host:
-                    op, needed, attrs, made = listing.ops[at]
+                    op, needed, attrs, made, origin, _ = listing.ops[at]
                     given = [
                         values[value] if value in values else listing.constants[value] for value in needed
                     ]
-                    values.update(zip(made, self._host_step(op, given, attrs), strict=True))
+                    try:
+                        values.update(zip(made, self._host_step(op, given, attrs), strict=True))
+                    except errors.OpError as error:
+                        raise located(error, origin) from error.__cause__
                     at += 1
                 if at == len(listing.ops):
                     return [
@@ -165,10 +170,10 @@ class Executable:
         arenas = [0]
 
         def visit(stretch: Stretch, symbols: Sequence[int]) -> bool:
-            kernels, arena = describe(stretch.program.main, symbols)
-            steps.extend(kernels)
-            prepared.extend(describe(stretch.program.preparation, ())[0])
-            arenas.append(arena)
+            values = [*symbols, stretch.capacity]
+            steps.extend(describe(stretch.program.main, values))
+            prepared.extend(describe(stretch.program.preparation, ()))
+            arenas.append(int(stretch.program.main.image(values)[Header.ARENA_BYTES]))
             if stretch.reason:
                 steps.append(HostStep(self._listing.ops[stretch.stop].op.name, stretch.reason))
             return stretch.stop < len(self._listing.ops)

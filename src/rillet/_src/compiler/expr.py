@@ -30,8 +30,14 @@ class Buffer:
     writers: list[Stage] = field(default_factory=list)
     invariant: bool = False
     """Whether it stays the same from call to call, until a variable that is only read is assigned."""
+    home: Buffer | None = None
+    """For a loop's or a branch's view of memory that belongs to the code around it."""
     row_size: Dim | None = None
     """If set, it is used only inside one kernel, and each task keeps just its present block of rows."""
+
+    @property
+    def owner(self) -> Buffer:
+        return self if self.home is None else self.home.owner
 
     @property
     def size(self) -> Dim:

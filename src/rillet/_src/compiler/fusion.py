@@ -12,7 +12,7 @@ from typing import Any, Generic, Self, TypeVar
 from rillet._src.compiler.contraction import row_run
 from rillet._src.compiler.expr import Buffer
 from rillet._src.compiler.poly import flatten, is_nonnegative, reindex, stride, typical, variables_of
-from rillet._src.compiler.stage import Body, Check, Stage
+from rillet._src.compiler.stage import Body, Stage
 from rillet._src.core.dims import Dim, Dims, product
 
 _MAX_NEST_WORK = 600
@@ -88,19 +88,6 @@ def _join(producer: Group, consumer: Group, position: tuple[int, ...]) -> None:
     consumer.absorb(producer)
 
 
-def buffers_read(stage: Stage) -> list[Buffer]:
-    operands = stage.target.operands if isinstance(stage.target, Check) else ()
-    return [*dict.fromkeys(buffer for buffer, _ in stage.body.loads), *operands]
-
-
-def needs_of(stage: Stage) -> list[Stage]:
-    """A variable is always read before its update, so only temporaries and outputs have writers to wait for."""
-    made = [
-        buffer for buffer in buffers_read(stage) if buffer.role != "variable" and buffer is not stage.target
-    ]
-    return [writer for buffer in made for writer in buffer.writers] + stage.after
-
-
 def _is_flat(stage: Stage) -> bool:
     """Whether its shape is irrelevant: every access is in row-major order, or to a single element."""
     return all(index == stage.body.flat or not variables_of(index) for index in stage.body.indices)
@@ -115,8 +102,8 @@ class Nest(_Group[Stage]):
         self.one_at_a_time = stage.body.vectorises_terms()
         self.flat = _is_flat(stage) and not stage.body.reductions
         self.work = stage.body.work
-        self.read = set(buffers_read(stage))
-        self.alone = stage.in_order or isinstance(stage.target, Check)
+        self.read = set(stage.read)
+        self.alone = stage.in_order or not isinstance(stage.target, Buffer)
 
     def absorb(self, earlier: Nest) -> None:
         self.dims = _shared_dims(earlier, self) or ()
@@ -284,7 +271,7 @@ def _accesses(nests: Sequence[Nest]) -> dict[Buffer, list[tuple[Body, Dim, bool]
 
 
 def fuse(stages: Sequence[Stage], threads: int) -> list[Kernel]:
-    nests = _merge_greedily(stages, needs_of, Nest, _can_share_nest)
+    nests = _merge_greedily(stages, Stage.needs, Nest, _can_share_nest)
     return _merge_greedily(
         nests, lambda nest: nest.before, lambda nest: Kernel(nest, threads), lambda a, b: b.can_follow(a)
     )

@@ -9,6 +9,7 @@ from rillet._src.compiler.expr import Buffer, Expr, ExprPool, walk, work_of
 from rillet._src.compiler.poly import flatten, fresh_index, is_pinned_to_one, typical
 from rillet._src.core.dims import Dim, Dims, product
 from rillet._src.core.dtypes import DType
+from rillet._src.core.locations import Origin
 from rillet._src.core.lowering import Index
 
 _MAX_DEPTH = 32  # of grids evaluated inside one another, for Python's stack and LLVM's time
@@ -23,6 +24,8 @@ class GridTable:
         self.pool = ExprPool()
         self.grids: list[LazyGrid] = []
         self.op = ""
+        self.origin: Origin = None
+        """The op being lowered, and the user's line that it came from."""
         self.probing = True
         """While set, a grid's element is an opaque operand. Nothing is inlined until all readers are known."""
 

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rillet._src.core import dtypes
+from rillet._src.core.locations import Origin
 from rillet._src.core.op import Op
 from rillet._src.core.signature import Attrs
 from rillet._src.core.tensor import EagerTensor
-from rillet._src.graph.graph import Const, Graph
+from rillet._src.graph.graph import Const, Graph, has_effects
+from rillet._src.ops.views import Identity
 
 
 class Applied(NamedTuple):
@@ -18,12 +20,17 @@ class Applied(NamedTuple):
     inputs: Sequence[int]
     attrs: Attrs
     outputs: Sequence[int]
+    origin: Origin
+    has_effects: bool
 
 
 class Listing:
     """The first values are the arguments, and then the resource handles among `bound`. The rest of it are constants."""
 
-    def __init__(self, graph: Graph, bound: Sequence[EagerTensor]) -> None:
+    def __init__(
+        self, graph: Graph, bound: Sequence[EagerTensor], wanted: Sequence[int] | None = None
+    ) -> None:
+        """`wanted` picks some of the graph's outputs."""
         self._fresh = itertools.count().__next__
         self.ops: list[Applied] = []
         self.constants: dict[int, EagerTensor] = {}
@@ -35,6 +42,8 @@ class Listing:
             next(handles) if tensor.dtype is dtypes.resource else self._constant(tensor) for tensor in bound
         ]
         self.outputs = self._inline(graph, numbers[: self.arguments] + given)
+        if wanted is not None:
+            self.outputs = [self.outputs[position] for position in wanted]
         self._prune()
         self._made_at = dict.fromkeys(numbers, -1)
         self._last_use: dict[int, int] = {}
@@ -54,21 +63,26 @@ class Listing:
             given = [numbers[id(tensor)] for tensor in node.inputs]
             if node.op is Const:
                 outputs = [self._constant(node.attrs["value"])]
+            elif node.op is Identity:
+                outputs = given
             elif node.op.callee is not None:
                 outputs = self._inline(node.attrs[node.op.callee], given)
             else:
                 outputs = [self._fresh() for _ in node.outputs]
-                self.ops.append(Applied(node.op, given, node.attrs, outputs))
+                self.ops.append(Applied(node.op, given, node.attrs, outputs, node.origin, has_effects(node)))
             numbers.update(zip(map(id, node.outputs), outputs, strict=True))
         return [numbers[id(tensor)] for tensor in graph.outputs]
 
     def _prune(self) -> None:
         needed, kept = set(self.outputs), []
         for applied in reversed(self.ops):
-            if (applied.op.stateful and applied.op.access != "read") or needed.intersection(applied.outputs):
+            if applied.has_effects or needed.intersection(applied.outputs):
                 needed.update(applied.inputs)
                 kept.append(applied)
         self.ops = kept[::-1]
+
+    def is_used(self, value: int) -> bool:
+        return value in self._last_use
 
     def alive(self, at: int) -> list[int]:
         """The values, other than constants, that exist before op number `at` and are used from there on."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import ctypes
+import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +14,7 @@ import numpy as np
 from rillet._src.compiler.driver import Frame, Header, Status, driver
 from rillet._src.compiler.expr import Buffer
 from rillet._src.compiler.poly import evaluate
-from rillet._src.compiler.program import Program, Schedule
+from rillet._src.compiler.program import Program, Routine
 from rillet._src.core import errors
 from rillet._src.core.arrays import aligned_empty
 from rillet._src.core.dims import Dims
@@ -20,39 +23,45 @@ from rillet._src.core.spec import Array
 
 _ALIGNED_BYTES = 1 << 16  # from here on, stores that straddle cache lines cost more than aligning does
 
+_SHARED_ARENA_BYTES = 64 << 20  # a larger arena belongs to its program, and goes with it
+
 _arenas: list[Array] = []
 """Idle arenas, shared by all programs. A running call has its own."""
+_drain = collections.deque[Any](maxlen=0).extend
+_Lock: Any = type(threading.RLock())
 
 
 class LayoutChanged(Exception):
     """A variable has another shape than the program was made for. Nothing has run."""
 
 
-def _run(schedule: Schedule, values: Sequence[int], image: Array, arrays: Sequence[Array]) -> None:
-    """Run a schedule to its end, whatever the driver needs on the way."""
+def _run(
+    routine: Routine, values: Sequence[int], image: Array, arrays: Sequence[Array], arenas: list[Array]
+) -> None:
     try:
-        arena = _arenas.pop()
+        arena = arenas.pop()
     except IndexError:
         arena = aligned_empty((0,), np.uint8)
     status = driver().start(image, arena, *arrays)
-    _arenas.append(_see_through(schedule, values, image, arena, arrays, status) if status else arena)
+    arenas.append(_see_through(routine, values, image, arena, arrays, status) if status else arena)
 
 
 def _see_through(
-    schedule: Schedule,
+    routine: Routine,
     values: Sequence[int],
     image: Array,
     arena: Array,
     arrays: Sequence[Array],
     status: int,
 ) -> Array:
+    """Give the driver whatever it stopped for, until the call is done. Returns the arena."""
     native = driver()
     while status != Status.DONE:
         if status == Status.PAUSED:
             status = native.resume(image, arena)
             continue
         if status == Status.CHECK_FAILED:
-            _report(schedule, values, arena)
+            _report(routine, values, arena)
         elif status == Status.ARENA_TOO_SMALL:
             arena = aligned_empty((int(image[Header.ARENA_BYTES]) * 9 // 8,), np.uint8)
         elif status == Status.STRIDED_ARGUMENT:
@@ -67,15 +76,15 @@ def _shape(dims: Dims, values: Sequence[int]) -> tuple[int, ...]:
     return tuple(evaluate(size, lambda symbol: values[symbol.number]) for size in dims)
 
 
-def _report(schedule: Schedule, values: Sequence[int], arena: Array) -> None:
-    frame = arena[: 8 * (Frame.ARGUMENTS + len(schedule.numbers))].view(np.int64)
-    check = schedule.checks[frame[Frame.FAILED_CHECK] - 1]
+def _report(routine: Routine, values: Sequence[int], arena: Array) -> None:
+    frame = arena[: 8 * (Frame.ARGUMENTS + len(routine.numbers))].view(np.int64)
+    check = routine.checks[frame[Frame.FAILED_CHECK] - 1]
 
     def contents(buffer: Buffer) -> Array:
         if buffer.array is not None:
             return buffer.array
         array = np.empty(_shape(buffer.dims, values), buffer.dtype.numpy)
-        ctypes.memmove(array.ctypes.data, int(frame[schedule.numbers[buffer]]), array.nbytes)
+        ctypes.memmove(array.ctypes.data, int(frame[routine.numbers[buffer]]), array.nbytes)
         return array
 
     check.report(*map(contents, check.operands))
@@ -104,6 +113,7 @@ class Launcher:
     ) -> None:
         self.program, self.outputs, self.read, self.written = program, outputs, read, written
         self._snapshot: _Snapshot | None = None
+        self._large_arenas: list[Array] = []
 
     def _current(self, variables: Sequence[VariableBuffer]) -> _Snapshot:
         """The variables that are only read, and all that is prepared from them. Versions are never reused."""
@@ -115,15 +125,11 @@ class Launcher:
                     _verify(variable.array, buffer)
                     snapshot.versions.append(variable.version)
                     snapshot.arrays[buffer] = np.require(variable.read(), requirements="CA")
-            schedule = self.program.preparation
+            routine = self.program.preparation
             prepared = {b: aligned_empty(_shape(b.dims, ()), b.dtype.numpy) for b in self.program.prepared}
             if prepared:
-                _run(
-                    schedule,
-                    (),
-                    schedule.with_addresses(schedule.image(()), snapshot.arrays),
-                    [*prepared.values()],
-                )
+                image = routine.with_addresses(routine.image(()), snapshot.arrays)
+                _run(routine, (), image, [*prepared.values()], [])
             snapshot.arrays.update(prepared)
             self._snapshot = snapshot
         return snapshot
@@ -132,8 +138,9 @@ class Launcher:
         self, values: Sequence[int], read: Sequence[VariableBuffer], written: Sequence[VariableBuffer]
     ) -> Callable[..., list[Array]]:
         """A function from the input arrays to the outputs, for these symbols and variables."""
-        schedule, start, arenas = self.program.main, driver().start, _arenas
-        bare = schedule.image(values)
+        routine, start = self.program.main, driver().start
+        bare = routine.image(values)
+        arenas = _arenas if bare[Header.ARENA_BYTES] < _SHARED_ARENA_BYTES else self._large_arenas
         layouts = [(_shape(dims, values), buffer.dtype.numpy) for buffer, dims in self.outputs]
         allocations: list[tuple[Any, ...]] = [
             (
@@ -151,7 +158,7 @@ class Launcher:
             snapshot = self._current(read)
             state = (
                 moment,
-                image if snapshot is old else schedule.with_addresses(bare, snapshot.arrays),
+                image if snapshot is old else routine.with_addresses(bare, snapshot.arrays),
                 snapshot,
             )
             return state
@@ -172,31 +179,25 @@ class Launcher:
                 arena = aligned_empty((0,), np.uint8)
             status = start(now[1], arena, *arrays, *outputs)
             arenas.append(
-                _see_through(schedule, values, now[1], arena, (*arrays, *outputs), status)
-                if status
-                else arena
+                _see_through(routine, values, now[1], arena, (*arrays, *outputs), status) if status else arena
             )
             return outputs
 
         locks = [variable.lock for variable in sorted(written, key=id)]
 
         def update(image: Array, arrays: list[Array]) -> None:
-            held = []
+            # The locks are taken and released by loops in C, which Ctrl-C cannot cut short.
+            held: list[bool] = []
+            releases = map(_Lock.release, itertools.compress(locks, held))
             try:
-                for lock in locks:
-                    lock.acquire()
-                    held.append(lock)
+                held.extend(map(_Lock.acquire, locks))
                 for buffer, variable in zip(self.written, written, strict=True):
                     _verify(variable.array, buffer)
                     arrays.append(variable.own())
-                try:
-                    _run(schedule, values, image, arrays)
-                finally:
-                    for variable in written:
-                        variable.version = next_version()
-                    latest_version[0] = next_version()
+                    variable.version = next_version()
+                latest_version[0] = next_version()
+                _run(routine, values, image, arrays, arenas)
             finally:
-                for lock in held:
-                    lock.release()
+                _drain(releases)
 
         return call

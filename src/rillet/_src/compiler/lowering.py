@@ -29,6 +29,7 @@ from rillet._src.core import dtypes
 from rillet._src.core.dims import BadInput, Dim, Dims, ceil_div, is_static, least, product
 from rillet._src.core.dtypes import DType
 from rillet._src.core.inference import failure
+from rillet._src.core.locations import located
 from rillet._src.core.lowering import Combiner, Index
 from rillet._src.core.scalar import Number, Scalar, select, working_dtype
 from rillet._src.core.spec import Array, Spec
@@ -279,13 +280,13 @@ class Lowerer:
     ) -> None:
         if product(dims) == 0:
             return
-        faults, op = self.map(dims, bad), self.table.op
+        faults, op, origin = self.map(dims, bad), self.table.op, self.table.origin
 
         def named_report(*arrays: Array) -> None:
             try:
                 report(*arrays)
             except BadInput as fault:
-                raise failure(lookup(op), fault) from None
+                raise located(failure(lookup(op), fault), origin) from None
 
         def fill(unused: Buffer) -> None:
             if faults[fresh_index(dims)[0]].known is not False:

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rillet._src.compiler.driver import Header, Step
 from rillet._src.compiler.poly import evaluate
-from rillet._src.compiler.program import Schedule
+from rillet._src.compiler.program import Routine, tasks_for
+from rillet._src.compiler.schedule import Branch, Launch, Leaf
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class KernelStep:
     shape: tuple[int, ...]
     """Of its largest loop nest."""
     threads: int
+    inside: tuple[str, ...]
+    """The loops and branches that it is part of."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,9 @@ class Plan:
                 rows.append((str(number), "Python", "", f"{step.op}: {step.reason}"))
             else:
                 ops = ", ".join(name + f" x{n}" * (n > 1) for name, n in Counter(step.ops).items())
+                ops = "".join(f"in {name}: " for name in step.inside) + (ops or "copy")
                 threads = f"{step.threads} thread" + "s" * (step.threads > 1)
-                rows.append((str(number), threads, "x".join(map(str, step.shape)) or "scalar", ops or "copy"))
+                rows.append((str(number), threads, "x".join(map(str, step.shape)) or "scalar", ops))
         widths = [max(len(row[column]) for row in rows) for column in range(3)]
         lines = ["  ".join([*map(str.ljust, row[:3], widths), row[3]]) for row in rows]
         summary = (
@@ -63,17 +66,21 @@ class Plan:
         return "\n".join([*lines, summary])
 
 
-def describe(schedule: Schedule, symbols: Sequence[int]) -> tuple[list[KernelStep], int]:
-    """A schedule's kernels and the bytes of its arena."""
-    image = schedule.image(symbols)
-    records = image[len(image) - Step.SIZE * len(schedule.launches) :].reshape(-1, Step.SIZE)
-    steps = []
-    for launch, record in zip(schedule.launches, records, strict=True):
-        nests = launch.kernel.members
-        ops = tuple(name for nest in nests for stage in nest.members for name in stage.ops if name)
-        shapes = [
-            tuple(evaluate(size, lambda symbol: symbols[symbol.number]) for size in nest.dims)
-            for nest in nests
-        ]
-        steps.append(KernelStep(ops, max(shapes, key=math.prod), int(record[Step.TASKS])))
-    return steps, int(image[Header.ARENA_BYTES])
+def describe(routine: Routine, symbols: Sequence[int]) -> list[KernelStep]:
+    leaf: Leaf = lambda symbol: symbols[symbol.number]
+    spans = [
+        (min(at, s.target), max(at, s.target), s)
+        for at, s in enumerate(routine.steps)
+        if isinstance(s, Branch)
+    ]
+    kernels = []
+    for at, step in enumerate(routine.steps):
+        if isinstance(step, Launch):
+            nests = step.kernel.members
+            ops = tuple(name for nest in nests for stage in nest.members for name in stage.ops if name)
+            shape = max((tuple(evaluate(size, leaf) for size in nest.dims) for nest in nests), key=math.prod)
+            inside = [
+                b.control.op for start, stop, b in spans if start <= at < stop and b.when == b.control.repeats
+            ]
+            kernels.append(KernelStep(ops, shape, tasks_for(step, leaf), tuple(inside)))
+    return kernels

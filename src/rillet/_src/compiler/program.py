@@ -1,127 +1,51 @@
-"""A program: fused kernels as linked code, with a plan for their memory. Its extents may be symbols."""
+"""A program: linked code, and the images from which the driver runs it. Its extents may be symbols."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from rillet._src.compiler import jit
-from rillet._src.compiler.driver import Frame, Header, driver
+from rillet._src.compiler.arena import padded_bytes, share_regions
+from rillet._src.compiler.driver import PAUSE_NANOSECONDS, Frame, Header, driver
 from rillet._src.compiler.evaluator import Slot
 from rillet._src.compiler.expr import Buffer
-from rillet._src.compiler.fusion import Kernel, Nest, buffers_read, fuse, row_axes
 from rillet._src.compiler.language import Module
-from rillet._src.compiler.nests import NestWriter
-from rillet._src.compiler.poly import Atom, Symbol, evaluate, typical
-from rillet._src.compiler.stage import Check, Stage
-from rillet._src.compiler.target import current_target
-from rillet._src.compiler.tiles import TileWriter
-from rillet._src.core.dims import Dim, product
+from rillet._src.compiler.poly import Atom, evaluate
+from rillet._src.compiler.schedule import Branch, Launch, Leaf, Schedule, split_invariant
+from rillet._src.compiler.stage import Stage
 from rillet._src.core.spec import Array
 from rillet._src.core.threads import thread_count
 
 _TASK_NANOSECONDS = 1500  # less work than this is not worth another thread's cache misses
 _GIL_NANOSECONDS = 5000
-_BLOCK_BYTES = 24 << 10  # of the values that a kernel's nests pass on, per block of rows
-_LINE = 64
-_STAGGER = 3 * _LINE  # between buffers, so that equal offsets in them fall into different cache sets
-
-Leaf = Callable[[Symbol], int]
+_BRANCH_NANOSECONDS = 50
 
 
-@dataclass
-class Launch:
-    """One kernel, as the driver runs it."""
-
-    kernel: Kernel
-    parts: list[tuple[str, list[Slot]]]
-    units: Dim
-    blocked: list[Buffer]
-
-    def block(self, leaf: Leaf) -> int:
-        """How many units its nests do in turn."""
-        units = evaluate(self.units, leaf)
-        if len(self.parts) == 1:
-            return units
-        passed = sum(evaluate(b.size, leaf) * b.dtype.size for b in self.kernel.blocked_buffers) // units
-        rows = max(1, _BLOCK_BYTES // max(1, passed))
-        tall = [
-            n.body.reductions[0].data[0].rows
-            for n in self.kernel.members
-            if n.contraction and product(n.dims[:-1]) == self.units
-        ]
-        if tall:  # whole tiles, and enough of them to be worth fetching the right operands
-            step = min(int(np.lcm.reduce(tall)), 48)
-            return max(rows, 24) // step * step or step
-        return rows if rows < 16 else rows // 16 * 16
-
-    def nanoseconds(self, leaf: Leaf) -> int:
-        return sum(_nanoseconds(nest, leaf) for nest in self.kernel.members)
+def tasks_for(launch: Launch, leaf: Leaf) -> int:
+    return max(
+        1, min(thread_count(), evaluate(launch.units, leaf), launch.nanoseconds(leaf) // _TASK_NANOSECONDS)
+    )
 
 
-def _nanoseconds(nest: Nest, leaf: Leaf) -> int:
-    """A rough estimate, for one thread."""
-    body = nest.body
-    size, terms = evaluate(body.size, leaf), evaluate(body.terms, leaf)
-    if nest.contraction is None:
-        return size * terms * (body.work + 4 * len(body.loads) + 6) // 100
-    columns = evaluate(body.dims[-1], leaf)
-    return size // columns * max(columns, 16) * (terms + body.work + 4 * len(body.loads)) // 100
+class Routine:
+    """A schedule with its frame and arena laid out. `arguments` come with each call."""
 
-
-class Schedule:
-    """Kernels in order, and the frame and arena that they use. `arguments` come with each call."""
-
-    def __init__(
-        self,
-        stages: Sequence[Stage],
-        arguments: Sequence[Buffer],
-        lasting: Collection[Buffer],
-        module: Module,
-    ) -> None:
-        threads = thread_count()
-        kernels = fuse(stages, threads)
-        written = {stage.target: None for stage in stages if isinstance(stage.target, Buffer)}
-        local = [buffer for buffer in written if buffer.role == "temporary" and buffer not in lasting]
-        nest_uses = Counter(
-            buffer for kernel in kernels for nest in kernel.members for buffer in _touched([nest])
-        )
-        kernel_uses = Counter(buffer for kernel in kernels for buffer in _touched(kernel.members))
-        in_registers = {b for b in local if nest_uses[b] == 1 and len(b.writers) == 1}
-        kept = written.keys() - in_registers
-        temporaries = kept.intersection(local)
-        self.launches = []
-        for kernel in kernels:
-            rows = kernel.rows
-            blocked = [b for b in kernel.blocked_buffers if b in temporaries and kernel_uses[b] == 1]
-            for buffer in blocked:
-                buffer.row_size = product(buffer.dims[row_axes(buffer.dims, rows or 1) :])
-            parts = []
-            for nest in kernel.members:
-                writer = (TileWriter if nest.contraction else NestWriter)(
-                    nest, rows, kept, current_target(), threads
-                )
-                writer.write()
-                parts.append((module.add(writer.f), list(writer.e.slots)))
-            self.launches.append(Launch(kernel, parts, writer.units, blocked))
-        self.checks = [stage.target for stage in stages if isinstance(stage.target, Check)]
-        used = [slot for launch in self.launches for _, slots in launch.parts for slot in slots]
-        reported = [buffer for check in self.checks for buffer in check.operands]
-        in_frame = dict.fromkeys([*arguments, *used, *reported])
-        self.numbers: dict[Slot, int] = {
-            slot: number for number, slot in enumerate(in_frame, Frame.ARGUMENTS)
-        }
-        self._regions = _share_regions(
-            [[b for b in _touched(k.members) if b in temporaries] for k in kernels]
-        )
-
-    def link(self, addresses: Mapping[str, int]) -> None:
-        parts = [part for launch in self.launches for part in launch.parts]
+    def __init__(self, schedule: Schedule, arguments: Sequence[Buffer], addresses: Mapping[str, int]) -> None:
+        self.steps, self.checks = schedule.steps, schedule.checks
+        self._regions = share_regions(schedule.uses)
+        parts = [part for step in self.steps if isinstance(step, Launch) for part in step.parts]
+        in_frame: list[Slot] = [*arguments, *(slot for _, slots in parts for slot in slots)]
+        in_frame += [buffer.owner for check in self.checks for buffer in check.operands]
+        in_frame += [step.flag for step in self.steps if isinstance(step, Branch)]
+        in_frame += itertools.chain(*self._regions)
+        self.numbers = {slot: number for number, slot in enumerate(dict.fromkeys(in_frame), Frame.ARGUMENTS)}
         self._slot_lists = np.array([self.numbers[slot] for _, slots in parts for slot in slots], np.int64)
-        starts = np.cumsum([0] + [len(slots) for _, slots in parts]) * 8 + self._slot_lists.ctypes.data
+        starts = itertools.accumulate(
+            (8 * len(slots) for _, slots in parts), initial=self._slot_lists.ctypes.data
+        )
         self._parts = np.array(
             [(addresses[name], at) for (name, _), at in zip(parts, starts, strict=False)], np.int64
         )
@@ -129,29 +53,54 @@ class Schedule:
     def image(self, values: Sequence[int]) -> Array:
         """The driver's description of a call with these symbols, less the addresses of long-lived buffers."""
         leaf: Leaf = lambda symbol: values[symbol.number]
-        slots = Frame.ARGUMENTS + len(self.numbers)
-        frame, in_arena, steps = [0] * slots, [0] * slots, []
+        frame = [0] * (Frame.ARGUMENTS + len(self.numbers))
+        in_arena = list(frame)
         block_bytes: dict[Buffer, int] = {}
+        records: list[list[int]] = []
+        starts = []
         parts, parallel, total = self._parts.ctypes.data, False, 0
-        for launch in self.launches:
-            units, block, nanoseconds = (
-                evaluate(launch.units, leaf),
-                launch.block(leaf),
-                launch.nanoseconds(leaf),
+        for step in self.steps:
+            starts.append(len(records))
+            if isinstance(step, Branch):
+                records.append(
+                    [0] * 6 + [_BRANCH_NANOSECONDS, self.numbers[step.flag], step.when, step.target]
+                )
+                total += PAUSE_NANOSECONDS * step.control.repeats
+                continue
+            units, block, tasks = evaluate(step.units, leaf), max(1, step.block(leaf)), tasks_for(step, leaf)
+            time = min(step.nanoseconds(leaf) // tasks, 1 << 50)
+            # A long kernel is cut up so that signals are answered, but a variable is never left half updated.
+            slices = (
+                1 if step.updates_variable else max(1, min(units // tasks, time // PAUSE_NANOSECONDS, 4096))
             )
-            tasks = max(1, min(thread_count(), units, nanoseconds // _TASK_NANOSECONDS))
-            steps += [parts, len(launch.parts), units, max(block, 1), tasks, nanoseconds // tasks]
-            parts += 16 * len(launch.parts)
-            parallel, total = parallel or tasks > 1, total + nanoseconds
-            for buffer in launch.blocked:
-                size = _rounded(min(block, units) * evaluate(buffer.row_size or 0, leaf) * buffer.dtype.size)
+            for first, last in itertools.pairwise(units * n // slices for n in range(slices + 1)):
+                records.append(
+                    [parts, len(step.parts), first, last - first, block, tasks, time // slices, 0, 0, 0]
+                )
+            parts, parallel, total = parts + 16 * len(step.parts), parallel or tasks > 1, total + time
+            for buffer in step.blocked:
+                size = padded_bytes(
+                    min(block, units) * evaluate(buffer.row_size or 0, leaf) * buffer.dtype.size
+                )
                 frame[self.numbers["block", buffer]] = size // buffer.dtype.size
                 block_bytes[buffer] = size * tasks
-        end = _rounded(8 * slots)
+        starts.append(len(records))
+        for record in records:
+            record[-1] = starts[record[-1]]
+        end = padded_bytes(8 * len(frame))
         for region in self._regions:
             for buffer in region:
                 frame[self.numbers[buffer]], in_arena[self.numbers[buffer]] = end, 1
-            end += _rounded(max(block_bytes.get(b) or evaluate(b.size, leaf) * b.dtype.size for b in region))
+            end += padded_bytes(
+                max(block_bytes.get(b) or evaluate(b.size, leaf) * b.dtype.size for b in region)
+            )
+        if end >= 1 << 62:
+            raise MemoryError(f"The call needs {end} bytes.")
+        self._fill_in(frame, leaf)
+        header = [len(frame), len(records), end, driver().pool, parallel, total > _GIL_NANOSECONDS]
+        return np.array([*header, *frame, *in_arena, *itertools.chain(*records)], np.int64)
+
+    def _fill_in(self, frame: list[int], leaf: Leaf) -> None:
         for slot, number in self.numbers.items():
             if isinstance(slot, Atom):
                 frame[number] = slot.evaluate(leaf)
@@ -159,10 +108,6 @@ class Schedule:
                 frame[number] = slot.array.ctypes.data
         for number, check in enumerate(self.checks, 1):
             frame[self.numbers[check]] = number
-        if end >= 1 << 62:
-            raise MemoryError(f"The call needs {end} bytes.")
-        header = [slots, len(self.launches), end, driver().pool, parallel, total > _GIL_NANOSECONDS]
-        return np.array(header + frame + in_arena + steps, np.int64)
 
     def with_addresses(self, image: Array, arrays: Mapping[Buffer, Array]) -> Array:
         result = image.copy()
@@ -172,58 +117,15 @@ class Schedule:
         return result
 
 
-def _rounded(size: int) -> int:
-    return -(-size // _LINE) * _LINE + _STAGGER
-
-
-def _touched(nests: Sequence[Nest]) -> list[Buffer]:
-    stages = [stage for nest in nests for stage in nest.members]
-    buffers = [b for stage in stages for b in (*buffers_read(stage), stage.target) if isinstance(b, Buffer)]
-    return list(dict.fromkeys(buffers))
-
-
-def _share_regions(used_by_kernel: Sequence[Sequence[Buffer]]) -> list[list[Buffer]]:
-    """Group buffers that are never alive together. Each group gets one region of the arena."""
-    last_use = {buffer: at for at, buffers in enumerate(used_by_kernel) for buffer in buffers}
-    regions: list[list[Buffer]] = []
-    sizes: list[int] = []
-    region_of: dict[Buffer, int] = {}
-    free: list[int] = []
-    for at, buffers in enumerate(used_by_kernel):
-        for buffer in buffers:
-            if buffer in region_of:
-                continue
-            size = (
-                buffer.typical_bytes
-                if buffer.row_size is None
-                else typical(buffer.row_size) * buffer.dtype.size
-            )
-            # The most recently freed one that is about large enough is likely to be in cache.
-            chosen = next((r for r in reversed(free) if size <= 2 * sizes[r] <= 8 * size + (1 << 16)), None)
-            if chosen is None:
-                chosen = len(regions)
-                regions.append([])
-                sizes.append(0)
-            else:
-                free.remove(chosen)
-            regions[chosen].append(buffer)
-            region_of[buffer], sizes[chosen] = chosen, max(sizes[chosen], size)
-        free += [region_of[buffer] for buffer in buffers if last_use[buffer] == at]
-    return regions
-
-
 class Program:
     """`preparation` does what depends only on constants and unchanged variables, and `main` the rest."""
 
     def __init__(self, stages: Sequence[Stage], arguments: Sequence[Buffer]) -> None:
-        early = [s for s in stages if isinstance(s.target, Buffer) and s.target.invariant]
-        late = [s for s in stages if not (isinstance(s.target, Buffer) and s.target.invariant)]
-        self.prepared = list(
-            dict.fromkeys(b for s in late for b in buffers_read(s) if b.invariant and b.writers)
-        )
+        early, late, self.prepared = split_invariant(stages)
         module = Module()
-        self.preparation = Schedule(early, self.prepared, set(self.prepared), module)
-        self.main = Schedule(late, arguments, (), module)
-        self._library = jit.load(module) if stages else None
-        for schedule in self.preparation, self.main:
-            schedule.link(self._library.addresses if self._library else {})
+        schedules = Schedule(early, set(self.prepared), module), Schedule(late, (), module)
+        driver()  # made here, as only one thread compiles at a time
+        self._library = jit.load(module) if module.names else None
+        addresses = self._library.addresses if self._library else {}
+        self.preparation = Routine(schedules[0], self.prepared, addresses)
+        self.main = Routine(schedules[1], arguments, addresses)

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from rillet._src.compiler import control, effects
 from rillet._src.compiler.expr import Buffer
-from rillet._src.compiler.fusion import buffers_read, needs_of
 from rillet._src.compiler.grids import LazyGrid
+from rillet._src.compiler.inline import Listing
+from rillet._src.compiler.lists import Lists
+from rillet._src.compiler.lowered import Lowered, NeedsHost, NeedsOrder, NeedsValue, can_be_key, is_known
 from rillet._src.compiler.lowering import Lowerer
-from rillet._src.compiler.stage import Check, Stage
-from rillet._src.core import dtypes
+from rillet._src.compiler.poly import Symbol
+from rillet._src.compiler.stage import Stage
+from rillet._src.core import dtypes, errors
 from rillet._src.core.backend import HOST_ONLY
-from rillet._src.core.dims import UNKNOWN, BadInput, Dims, differ, is_static
-from rillet._src.core.dispatch import host_plan
+from rillet._src.core.dims import UNKNOWN, BadInput, Dims, differ
+from rillet._src.core.dispatch import dispatch, host_plan
 from rillet._src.core.inference import SMALL, apply, failure, infer_values
+from rillet._src.core.locations import located
 from rillet._src.core.op import Op
 from rillet._src.core.scope import Trace
 from rillet._src.core.signature import Attrs
@@ -25,53 +30,18 @@ from rillet._src.core.table import lookup
 from rillet._src.core.tensor import EagerTensor, Tensor
 
 
-class NeedsHost(Exception):
-    """The op cannot be part of native code. The message says why."""
-
-
-class NeedsValue(NeedsHost):
-    def __init__(self, tensor: Lowered) -> None:
-        super().__init__("a shape or an axis comes from data")
-        self.inputs = tensor.inputs
-
-
-class NeedsOrder(NeedsHost):
-    """Variables are updated last in a program, so a stateful op after an update starts another."""
-
-
-class Lowered(Tensor):
-    """A tensor of the program being built."""
-
-    __slots__ = ("_spec", "grid", "inputs", "origin", "variable")
-    _spec: Spec
-
-    def __init__(self, spec: Spec, grid: LazyGrid | None = None) -> None:
-        self.dtype, self._spec, self.grid = spec.dtype, spec, grid
-        self.inputs: frozenset[int] | None = frozenset() if _is_known(spec) else None
-        """Which of the program's inputs would have to be known for its value to be; None if that cannot help."""
-        self.origin: tuple[Op, Sequence[Lowered]] | None = None
-        self.variable: Buffer | None = None
-
-
-def _is_known(spec: Spec) -> bool:
-    value = spec.value
-    return value is not None and (
-        spec.constant is not None or not any(item is UNKNOWN for item in value.flat)
-    )
-
-
-def can_be_key(spec: Spec) -> bool:
-    return (spec.dtype.is_integer or spec.dtype.is_bool) and is_static(spec.extents) and spec.size <= SMALL
-
-
 def _settled(dims: Dims) -> Dims:
     """An extent that is zero in this call becomes plainly so: code is generated only for tensors with elements."""
     return tuple(size if size > 0 or differ(size, 0) else 0 for size in dims)
 
 
 class Specializer(Trace):
-    def __init__(self) -> None:
+    def __init__(self, capacity: Symbol) -> None:
         self.lowerer = Lowerer()
+        self.capacity = capacity
+        """How many items a growing list can hold."""
+        self.keeps_order = False
+        """Whether it has a check that must not move past an update."""
         self.inputs: dict[Buffer, int] = {}
         self.values: dict[Buffer, Lowered] = {}
         """What each variable that was used holds at this point of the program."""
@@ -79,6 +49,40 @@ class Specializer(Trace):
         self._journal: list[tuple[Buffer, Lowered | None, bool]] = []
         self._results: dict[Any, list[Tensor]] = {}
         self._constants: dict[Any, Lowered] = {}
+
+    def nested(self) -> Specializer:
+        inner = Specializer(self.capacity)
+        inner.lowerer.table.origin = self.lowerer.table.origin
+        return inner
+
+    def run_listing(self, listing: Listing, inputs: Sequence[Lowered | None]) -> list[Lowered]:
+        values: dict[int, Any] = dict(enumerate(inputs))
+        for at in range(len(listing.ops)):
+            self.run_op(listing, at, values)
+        return [self._value(listing, values, number) for number in listing.outputs]
+
+    def _value(self, listing: Listing, values: dict[int, Any], number: int) -> Lowered:
+        return self._own(values[number] if number in values else listing.constants[number])
+
+    def _own(self, tensor: Tensor) -> Lowered:
+        return tensor if isinstance(tensor, Lowered) else self.constant(tensor._materialized())
+
+    def run_op(self, listing: Listing, at: int, values: dict[int, Any]) -> None:
+        """Add the results of a listing's op to `values`."""
+        op, needed, attrs, made, origin, _ = listing.ops[at]
+        inputs = [self._value(listing, values, number) for number in needed]
+        self.lowerer.table.origin = origin
+        if op.name in control.LOWERINGS:
+            wanted = [position for position, number in enumerate(made) if listing.is_used(number)]
+            results = control.LOWERINGS[op.name](self, op.name, inputs, attrs, wanted)
+        else:
+            try:
+                results = dispatch(op, inputs, attrs)
+            except errors.OpError as error:
+                raise located(error, origin) from None
+        values.update(
+            zip(made, [result if result is None else self._own(result) for result in results], strict=True)
+        )
 
     def add_input(self, position: int, spec: Spec) -> Lowered:
         tensor = Lowered(spec)
@@ -121,7 +125,7 @@ class Specializer(Trace):
 
     def grid_of(self, tensor: Lowered) -> LazyGrid:
         spec = tensor._spec
-        if _is_known(spec) and spec.value is not None:
+        if is_known(spec) and spec.value is not None:
             if tensor.grid is None:
                 tensor.grid = self.lowerer.of_value(spec.value, spec.dtype)
             tensor.grid.contents = spec.value
@@ -130,10 +134,7 @@ class Specializer(Trace):
         return tensor.grid
 
     def process(self, op: Op, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:
-        own = [
-            tensor if isinstance(tensor, Lowered) else self.constant(tensor._materialized())
-            for tensor in inputs
-        ]
+        own = [self._own(tensor) for tensor in inputs]
         if op.access is not None:
             return self._access(op, own, attrs)
         if op.stateful or op.callee is not None or not own:
@@ -152,11 +153,7 @@ class Specializer(Trace):
         if op.access == "read":
             if attrs["dtype"] is not variable.dtype:
                 raise NeedsHost("the variable has another dtype")
-            if variable not in self.values:
-                self.values[variable] = Lowered(
-                    Spec(variable.dtype, variable.dims), self.lowerer.of_buffer(variable)
-                )
-            return [self.values[variable]]
+            return [self.read_variable(variable)]
         spec = inputs[1]._spec
         if (
             spec.dtype is not variable.dtype
@@ -164,13 +161,28 @@ class Specializer(Trace):
             or any(map(differ, spec.dims, variable.dims))
         ):
             raise NeedsHost("it changes the variable's shape")
-        self._journal.append((variable, self.values.get(variable), variable in self.updated))
-        self.values[variable], self.updated[variable] = inputs[1], None
+        self.write_variable(variable, inputs[1])
         return []
 
+    def read_variable(self, variable: Buffer) -> Lowered:
+        if variable not in self.values:
+            self.values[variable] = Lowered.of(self.lowerer.of_buffer(variable))
+        return self.values[variable]
+
+    def write_variable(self, variable: Buffer, value: Lowered) -> None:
+        self._journal.append((variable, self.values.get(variable), variable in self.updated))
+        self.values[variable], self.updated[variable] = value, None
+
     def _expand(self, op: Op, inputs: Sequence[Lowered], attrs: Attrs) -> list[Tensor]:
+        if hasattr(Lists, op.name) and ("List" in op.name or inputs[0].dtype is dtypes.variant):
+            self.lowerer.table.op = op.name
+            return apply(op, getattr(Lists(self), op.name), inputs, attrs)
+        if op.name in control.LOWERINGS:
+            return control.LOWERINGS[op.name](
+                self, op.name, inputs, attrs, range(len(infer_values(op, [t._spec for t in inputs], attrs)))
+            )
         for position in op.static_positions:
-            if not _is_known(inputs[position]._spec):
+            if not is_known(inputs[position]._spec):
                 general = op.when_dynamic and op.when_dynamic(*op.signature.group(inputs, attrs), **attrs)
                 if general is None or general is NotImplemented:
                     raise NeedsValue(inputs[position])
@@ -180,7 +192,7 @@ class Specializer(Trace):
             op.signature.bind([spec.dtype for spec in specs], attrs)
             return apply(op, op.formula, inputs, attrs)
         outputs = infer_values(op, specs, attrs)
-        if outputs and not op.stateful and all(map(_is_known, outputs)):
+        if outputs and not op.stateful and all(map(is_known, outputs)):
             return [Lowered(spec) for spec in outputs]
         if rewritten := _stabilised(op, inputs):
             return [rewritten]
@@ -213,8 +225,10 @@ class Specializer(Trace):
             raise NeedsHost("it has no native form")
         if foreign and outputs:
             raise NeedsHost(f"it works on {foreign[0]} values")
-        if op.stateful and self.updated and inputs:
-            raise NeedsOrder
+        if op.stateful and inputs:
+            if self.updated:
+                raise NeedsOrder
+            self.keeps_order = True
         outputs = [Spec(spec.dtype, _settled(spec.dims), spec.value) for spec in outputs]
         lowerer = self.lowerer.for_op(op.name, outputs)
         if outputs and all(spec.size == 0 for spec in outputs):
@@ -230,63 +244,14 @@ class Specializer(Trace):
                 results[-1].inputs = frozenset().union(*sources)
         return results
 
-    def finish(self, results: Sequence[Lowered]) -> tuple[list[Stage], list[Buffer]]:
+    def finish(
+        self, results: Sequence[Lowered], updates: Sequence[effects.Update] = ()
+    ) -> tuple[list[Stage], list[Buffer]]:
         """The stages that the results and effects need, in order, and a buffer for each result."""
-        lowerer = self.lowerer
-        lowerer.table.op = ""
         for variable in self.values:
             variable.invariant = variable not in self.updated
-        updates = {variable: self.grid_of(self.values[variable]) for variable in self.updated}
-        grids = [self.grid_of(tensor) for tensor in results]
-        lowerer.make_stages([*grids, *updates.values()])
-        outputs = [self._output(grid) for grid in grids]
-        writes = self._write_variables(updates)
-        roots = [s for s in lowerer.stages if isinstance(s.target, Check) or s.target.role != "temporary"]
-        live = set(roots)
-        for stage in roots:
-            for needed in needs_of(stage):
-                if needed not in live:
-                    live.add(needed)
-                    roots.append(needed)
-        stages = [stage for stage in lowerer.stages if stage in live]
-        _order_writes(stages, writes)
-        return stages, outputs
-
-    def _output(self, grid: LazyGrid) -> Buffer:
-        buffer = self.lowerer.underlying(grid)
-        if buffer is None or buffer.role != "temporary" or buffer.invariant:
-            buffer = Buffer(grid.dtype, grid.dims, "output")
-            if grid.typical_size:
-                self.lowerer.add_stage(grid, buffer)
-        buffer.role = "output"
-        return buffer
-
-    def _write_variables(self, updates: Mapping[Buffer, LazyGrid]) -> list[Stage]:
-        lowerer = self.lowerer
-        ready = {}
-        for variable, grid in updates.items():
-            if grid.typical_size:
-                body = Stage(grid.dims, grid.__getitem__, Buffer(grid.dtype, grid.dims)).body
-                if any(b in updates and (b is not variable or at != body.flat) for b, at in body.loads):
-                    copy = Buffer(grid.dtype, grid.dims)  # or it could see another update half done
-                    lowerer.add_stage(grid, copy)
-                    grid = lowerer.of_buffer(copy)
-                ready[variable] = grid
-        return [lowerer.add_stage(grid, variable) for variable, grid in ready.items()]
-
-
-def _order_writes(stages: Sequence[Stage], writes: Sequence[Stage]) -> None:
-    """A variable is updated after everything has read it, and only if every check has passed."""
-    write_of = {stage.target: stage for stage in writes}
-    checks = [stage for stage in stages if isinstance(stage.target, Check)]
-    for earlier, later in zip(checks, checks[1:], strict=False):
-        later.after.append(earlier)
-    for write in writes:
-        write.after += checks[-1:]
-    for stage in stages:
-        for buffer in buffers_read(stage):
-            if buffer in write_of and write_of[buffer] is not stage:
-                write_of[buffer].after.append(stage)
+        writes = [effects.Update(variable, self.grid_of(self.values[variable])) for variable in self.updated]
+        return effects.finish(self.lowerer, [self.grid_of(tensor) for tensor in results], [*writes, *updates])
 
 
 def _stabilised(op: Op, inputs: Sequence[Lowered]) -> Tensor | None:

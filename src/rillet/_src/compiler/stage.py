@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,22 @@ class Check:
 
 
 @dataclass(eq=False)
+class Control:
+    """Blocks of stages, each run if its flag is set, or if it `repeats` for as long as it is."""
+
+    op: str
+    operands: Sequence[Buffer]
+    """All the memory outside that the blocks use, their flags and `results` among it."""
+    results: Sequence[Buffer]
+    blocks: Sequence[tuple[Buffer, Sequence[Stage]]]
+    repeats: bool
+
+    @property
+    def can_fail(self) -> bool:
+        return any(stage.can_fail for _, stages in self.blocks for stage in stages)
+
+
+@dataclass(eq=False)
 class Stage:
     """For each index in `dims`, `value(index)` goes to `target` at `place(index)`.
 
@@ -30,7 +47,7 @@ class Stage:
 
     dims: Dims
     value: Callable[[Index], Any]
-    target: Buffer | Check
+    target: Buffer | Check | Control
     place: Callable[[Index], Dim] | None = None
     """None is row-major order."""
     ops: Sequence[str] = ()
@@ -41,8 +58,29 @@ class Stage:
 
     def __post_init__(self) -> None:
         self.body = Body(self.dims, [(self, lambda index: index)])
-        if isinstance(self.target, Buffer):
-            self.target.writers.append(self)
+        for buffer in self.written:
+            buffer.writers.append(self)
+
+    @property
+    def written(self) -> Sequence[Buffer]:
+        target = self.target
+        return (
+            [target] if isinstance(target, Buffer) else target.results if isinstance(target, Control) else ()
+        )
+
+    @functools.cached_property
+    def read(self) -> list[Buffer]:
+        operands = () if isinstance(self.target, Buffer) else self.target.operands
+        return list(dict.fromkeys([*(buffer for buffer, _ in self.body.loads), *operands]))
+
+    @property
+    def can_fail(self) -> bool:
+        return isinstance(self.target, Check) or (isinstance(self.target, Control) and self.target.can_fail)
+
+    def needs(self) -> list[Stage]:
+        """A variable is always read before its update, so only other buffers have writers to wait for."""
+        made = [buffer for buffer in self.read if buffer.role != "variable" and buffer is not self.target]
+        return [writer for buffer in made for writer in buffer.writers if writer is not self] + self.after
 
     @property
     def kind(self) -> str:

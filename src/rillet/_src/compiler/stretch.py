@@ -9,19 +9,21 @@ import numpy as np
 
 from rillet._src.compiler.inline import Listing
 from rillet._src.compiler.launch import Launcher
+from rillet._src.compiler.lists import Outgrown
+from rillet._src.compiler.lowered import Lowered, NeedsHost, NeedsOrder, NeedsValue
 from rillet._src.compiler.poly import Guards, Symbol
 from rillet._src.compiler.program import Program
-from rillet._src.compiler.specialize import Lowered, NeedsHost, NeedsOrder, NeedsValue, Specializer
+from rillet._src.compiler.specialize import Specializer
 from rillet._src.core import dtypes
 from rillet._src.core.backend import Runner
 from rillet._src.core.dims import Dim
-from rillet._src.core.dispatch import dispatch
 from rillet._src.core.dtypes import DType
 from rillet._src.core.resources import VariableBuffer
 from rillet._src.core.scope import tracing
 from rillet._src.core.spec import Array, Spec, integer_value
 
 Kind: TypeAlias = tuple[Any, ...]
+_FIRST_CAPACITY = 64
 
 
 class Signature(NamedTuple):
@@ -73,11 +75,16 @@ class Stretch:
             for place, number in enumerate(signature.numbers)
         ]
         self._symbol_places = [self._pattern.index(symbol) for symbol in symbols.values()]
-        trace = Specializer()
-        inputs = self._add_inputs(trace)
-        values: dict[int, Any] = dict(zip(listing.alive(start), inputs, strict=True))
-        self.stop, self.reason, self.on_host = self._replay(trace, listing, start, values)
-        self.results = listing.alive(self.stop)
+        self.capacity = _FIRST_CAPACITY
+        for native_lists in True, False:
+            trace = Specializer(Symbol(self.guards, len(symbols), self.capacity))
+            inputs = self._add_inputs(trace)
+            values: dict[int, Any] = dict(zip(listing.alive(start), inputs, strict=True))
+            self.stop, self.reason, self.on_host = self._replay(trace, listing, start, values, native_lists)
+            self.results = listing.alive(self.stop)
+            # A list that outlives the program has to be Python's from the start.
+            if not any(values[value].items for value in self.results):
+                break
         self._compile(trace, inputs, [values[value] for value in self.results])
 
     def _add_inputs(self, trace: Specializer) -> list[Lowered]:
@@ -102,17 +109,17 @@ class Stretch:
         return inputs
 
     def _replay(
-        self, trace: Specializer, listing: Listing, start: int, values: dict[int, Any]
+        self, trace: Specializer, listing: Listing, start: int, values: dict[int, Any], native_lists: bool
     ) -> tuple[int, str, bool]:
         """Gives where the stretch ends, why, and whether the op there runs on the host."""
         with tracing(trace):
             for at in range(start, len(listing.ops)):
-                op, inputs, attrs, outputs = listing.ops[at]
                 mark = trace.mark()
                 try:
-                    results = dispatch(
-                        op, [values[i] if i in values else listing.constants[i] for i in inputs], attrs
-                    )
+                    trace.run_op(listing, at, values)
+                    made = [values[value] for value in listing.ops[at].outputs if listing.is_used(value)]
+                    if not native_lists and any(tensor.items for tensor in made):
+                        raise NeedsHost("its list is needed in Python")
                 except NeedsHost as obstacle:
                     if isinstance(obstacle, NeedsValue) and obstacle.inputs:
                         raise MoreKeys(obstacle.inputs) from None
@@ -120,10 +127,6 @@ class Stretch:
                     # Once the values are inputs and the updates are done, the op may well be native.
                     retry = isinstance(obstacle, NeedsValue | NeedsOrder) and at > start
                     return at, "" if isinstance(obstacle, NeedsOrder) and retry else str(obstacle), not retry
-                for value, result in zip(outputs, results, strict=True):
-                    values[value] = (
-                        result if isinstance(result, Lowered) else trace.constant(result._materialized())
-                    )
         return len(listing.ops), "", False
 
     def _compile(self, trace: Specializer, inputs: Sequence[Lowered], results: Sequence[Lowered]) -> None:
@@ -154,12 +157,29 @@ class Stretch:
         for symbol, own, number in zip(self._pattern, self.signature.numbers, signature.numbers, strict=True):
             if number != (own if symbol is None else values[symbol.number]):
                 return None
-        return values if min(values, default=1) > 0 and self.guards.hold(values) else None
+        return values if min(values, default=1) > 0 and self.guards.hold([*values, self.capacity]) else None
 
     def bind(self, symbols: Sequence[int], arrays: Sequence[Array]) -> Runner:
         """From the arrays at `passed` to the program's outputs, on the variables among `arrays`."""
-        variables = ([arrays[position].item() for position in part] for part in (self._read, self._written))
-        return self._launcher.bind(symbols, *variables)
+        read, written = (
+            [arrays[position].item() for position in part] for part in (self._read, self._written)
+        )
+        call = self._launcher.bind([*symbols, self.capacity], read, written)
+        if not self.program.main.checks:
+            return call
+        capacity = self.capacity
+
+        def call_with_room(*arrays: Array) -> Sequence[Array]:
+            nonlocal call, capacity
+            while True:
+                try:
+                    return call(*arrays)
+                except Outgrown:
+                    grown = max(self.capacity, 2 * capacity)
+                    call = self._launcher.bind([*symbols, grown], read, written)
+                    self.capacity = capacity = grown
+
+        return call_with_room
 
     def complete(self, call: Runner) -> Callable[[Sequence[Array]], list[Array]]:
         """From all of the stretch's inputs to all of its results."""

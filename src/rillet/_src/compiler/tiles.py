@@ -92,7 +92,8 @@ class TileWriter(NestWriter):
         summed = self.node.data[1]
         runs = coalesce(summed, [self.left[1], self.right[1]])
         with e.scope():
-            e.bind(summed, 0)
+            for run in runs:
+                e.bind(run, 0)
             e.bind(self.across.runs[0], column)
             if self.down:
                 e.bind_apart(self.down.runs, row)

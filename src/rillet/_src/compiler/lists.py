@@ -1,0 +1,265 @@
+"""Tensor lists in native code: one array of equal-shaped items, and a length.
+
+A list keeps its changes as a log until it is stacked or carried by a loop, which then writes only those items.
+A list that grows has the program's `capacity`. A call that outgrows it starts again with more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from rillet._src.compiler.grids import LazyGrid
+from rillet._src.compiler.lowered import Lowered, NeedsHost, NeedsValue, is_known
+from rillet._src.core import dtypes
+from rillet._src.core.backend import HOST_ONLY
+from rillet._src.core.convert import as_tensor
+from rillet._src.core.dims import BadInput, Dim, Dims, differ
+from rillet._src.core.dtypes import DType
+from rillet._src.core.lowering import Index
+from rillet._src.core.scalar import Scalar, select
+from rillet._src.core.spec import Array, Spec, integer_value
+
+if TYPE_CHECKING:
+    from rillet._src.compiler.specialize import Specializer
+
+_MAX_CHANGES = 16
+
+
+class Outgrown(Exception):
+    """A list needs more than the capacity. No variable has changed."""
+
+
+@dataclass(frozen=True)
+class ListValue:
+    dtype: DType
+    element: Dims | None
+    """None until something shows the items' extents."""
+    capacity: Dim
+    length: Lowered
+    base: Callable[[Dims], LazyGrid] | None = None
+    """Given the items' extents, the array before `changes`. None is all zeros."""
+    changes: tuple[tuple[LazyGrid, LazyGrid], ...] = ()
+    """(row, item) pairs, oldest first."""
+    blank: bool = False
+    """Whether no item of `base` will ever be read."""
+
+    def as_tensor(self) -> Lowered:
+        tensor = Lowered(Spec(dtypes.variant, (), None, Spec(self.dtype, self.element)))
+        tensor.items = self
+        return tensor
+
+    def with_element(self, dims: Dims | None) -> ListValue:
+        if dims is None or self.element is None:
+            return self if dims is None else replace(self, element=dims)
+        if len(dims) != len(self.element) or any(map(differ, dims, self.element)):
+            raise NeedsHost("a list's items differ in shape")
+        return self
+
+    @property
+    def item_dims(self) -> Dims:
+        if self.element is None:
+            raise NeedsHost("the shape of a list's items is not known")
+        return self.element
+
+
+class Lists:
+    """The list ops, under their names. Each takes the op's inputs and attributes."""
+
+    def __init__(self, trace: Specializer) -> None:
+        self.trace, self.lowerer = trace, trace.lowerer
+
+    def _items(self, tensor: Lowered, dtype: DType | None = None, shape: Lowered | None = None) -> ListValue:
+        if tensor.items is None or dtype not in (None, tensor.items.dtype):
+            raise NeedsHost("it works on a list that is held in Python")
+        return tensor.items if shape is None else tensor.items.with_element(_stated(shape))
+
+    def _number(self, value: Dim) -> Lowered:
+        return Lowered(Spec(dtypes.int32, (), integer_value(value, dtypes.int32)))
+
+    def _scalar(self, tensor: Any) -> LazyGrid:
+        if tensor._spec.dims != () or tensor.dtype is not dtypes.int32:
+            raise NeedsHost("a list's index is not an int32 scalar")
+        return self.trace.grid_of(tensor)
+
+    def _new(self, dtype: DType, element: Dims | None, capacity: Dim, length: Dim, **rest: Any) -> Lowered:
+        if dtype.name in HOST_ONLY or dtype is dtypes.resource:
+            raise NeedsHost(f"it makes a list of {dtype.name} values")
+        return ListValue(dtype, element, capacity, self._number(length), **rest).as_tensor()
+
+    def _check_row(self, row: LazyGrid, items: ListValue) -> None:
+        length = self._scalar(items.length)
+        self.lowerer.check((), lambda _: (row[()] < 0) | (row[()] >= length[()]), [row, length], _report_row)
+
+    def element_at(self, items: ListValue, row: Scalar | Dim) -> Callable[[Index], Scalar]:
+        """The elements of one item, by a row that is an element or an index."""
+        lowerer = self.lowerer
+        base = items.base and items.base(items.item_dims)
+
+        def element(index: Index) -> Scalar:
+            number = row if isinstance(row, Scalar) else lowerer.number(row, dtypes.int32)
+            at = lowerer.position(row, items.capacity) if isinstance(row, Scalar) else row
+            value: Scalar = lowerer.constant(0, items.dtype) if base is None else base[(at, *index)]
+            for changed, item in items.changes:
+                value = (
+                    item[index]
+                    if changed[()] is number
+                    else select(changed[()].equal(number), item[index], value)
+                )
+            return value
+
+        return element
+
+    def dense(self, items: ListValue, rows: Dim) -> LazyGrid:
+        if items.base is not None:
+            items.base(items.item_dims)  # made now, not while another grid is being looked at
+        return self.lowerer.map((rows, *items.item_dims), lambda i: self.element_at(items, i[0])(i[1:]))
+
+    def _item(self, items: ListValue, row: LazyGrid) -> LazyGrid:
+        if items.base is not None:
+            items.base(items.item_dims)
+        return self.lowerer.map(items.item_dims, lambda index: self.element_at(items, row[()])(index))
+
+    def _changed(self, items: ListValue, row: LazyGrid, item: LazyGrid) -> ListValue:
+        if len(items.changes) >= _MAX_CHANGES:
+            whole = self.lowerer.stored(self.dense(items, items.capacity))
+            items = replace(items, base=lambda dims: whole, changes=(), blank=False)
+        return replace(items, changes=(*items.changes, (row, self.lowerer.reshape(item, items.item_dims))))
+
+    def EmptyTensorList(self, shape: Lowered, most: Lowered, element_dtype: DType) -> Lowered:
+        if most._spec.constant is None or most._spec.constant >= 0:
+            raise NeedsHost("it makes a list with a maximum length")
+        return self._new(element_dtype, _stated(shape), self.trace.capacity.poly, 0, blank=True)
+
+    def TensorListReserve(self, shape: Lowered, count: Lowered, element_dtype: DType) -> Lowered:
+        length = _known_count(count)
+        return self._new(element_dtype, _stated(shape), length, length)
+
+    def TensorListFromTensor(self, tensor: Lowered, shape: Lowered) -> Lowered:
+        grid = self.trace.grid_of(tensor)
+        if not grid.dims:
+            raise NeedsHost("it makes a list from a scalar")
+        made = self._new(grid.dtype, grid.dims[1:], grid.dims[0], grid.dims[0], base=lambda dims: grid)
+        return self._items(made, None, shape).as_tensor()
+
+    def TensorListLength(self, tensor: Lowered) -> Lowered:
+        return self._items(tensor).length
+
+    def TensorListElementShape(self, tensor: Lowered, shape_type: DType) -> Lowered:
+        dims = self._items(tensor).item_dims
+        return Lowered(Spec(shape_type, (len(dims),), integer_value(dims, shape_type)))
+
+    def TensorListGetItem(
+        self, tensor: Lowered, index: Lowered, shape: Lowered, element_dtype: DType
+    ) -> Lowered:
+        items, row = self._items(tensor, element_dtype, shape), self._scalar(index)
+        self._check_row(row, items)
+        return Lowered.of(self._item(items, row))
+
+    def TensorListSetItem(
+        self, tensor: Lowered, index: Lowered, item: Lowered, resize_if_index_out_of_bounds: bool
+    ) -> Lowered:
+        if resize_if_index_out_of_bounds:
+            raise NeedsHost("the list's size depends on data")
+        items, row = self._items(tensor, item.dtype).with_element(item._spec.dims), self._scalar(index)
+        self._check_row(row, items)
+        return self._changed(items, row, self.trace.grid_of(item)).as_tensor()
+
+    def TensorListPushBack(self, tensor: Lowered, item: Lowered) -> Lowered:
+        items = self._items(tensor, item.dtype).with_element(item._spec.dims)
+        if items.capacity != self.trace.capacity.poly:
+            raise NeedsHost("it appends to a list of fixed size")
+        row = self._scalar(items.length)
+        self.lowerer.check(
+            (), lambda _: row[()] >= self.lowerer.number(items.capacity, dtypes.int32), [], _outgrow
+        )
+        return replace(
+            self._changed(items, row, self.trace.grid_of(item)), length=_plus(items.length, 1)
+        ).as_tensor()
+
+    def TensorListPopBack(self, tensor: Lowered, shape: Lowered, element_dtype: DType) -> list[Lowered]:
+        items = self._items(tensor, element_dtype, shape)
+        length = _plus(items.length, -1)
+        row = self._scalar(length)
+        self.lowerer.check((), lambda _: row[()] < 0, [], _report_empty)
+        return [replace(items, length=length).as_tensor(), Lowered.of(self._item(items, row))]
+
+    def TensorListStack(
+        self, tensor: Lowered, shape: Lowered, element_dtype: DType, num_elements: int
+    ) -> Lowered:
+        items = self._items(tensor, element_dtype, shape)
+        length = _known_count(items.length)
+        if num_elements != -1 and differ(length, num_elements):
+            raise NeedsHost("the list has another length")
+        return Lowered.of(self.dense(items, length))
+
+    def ZerosLike(self, tensor: Lowered) -> Lowered:
+        return replace(self._items(tensor), base=None, changes=(), blank=False).as_tensor()
+
+    def AddN(self, tensors: Sequence[Lowered]) -> Lowered:
+        total, *others = sorted(map(self._items, tensors), key=lambda items: items.base is None)
+        for other in others:
+            total = self._sum(total.with_element(other.element), other.with_element(total.element))
+        return total.as_tensor()
+
+    def _sum(self, a: ListValue, b: ListValue) -> ListValue:
+        lowerer = self.lowerer
+        if a.dtype is not b.dtype or (
+            a.capacity != b.capacity and self.trace.capacity.poly in (a.capacity, b.capacity)
+        ):
+            raise NeedsHost("it adds lists of different kinds")
+        if differ(a.capacity, b.capacity):
+            raise NeedsHost("it adds lists of different lengths")
+        lengths = [self._scalar(items.length) for items in (a, b)]
+        lowerer.check((), lambda _: lengths[0][()].not_equal(lengths[1][()]), lengths, _report_lengths)
+
+        def added(x: LazyGrid, y: LazyGrid) -> LazyGrid:
+            return lowerer.map(x.dims, lambda index: (x[index].widened() + y[index].widened()).cast(x.dtype))
+
+        if (
+            b.base is None
+        ):  # only the changed items need adding, which keeps a loop's gradient linear in its length
+            total = a
+            for row, _ in b.changes:
+                total = self._changed(total, row, added(self._item(a, row), self._item(b, row)))
+            return total
+        whole = added(self.dense(a, a.capacity), self.dense(b, a.capacity))
+        return replace(a, base=lambda dims: whole, changes=(), blank=False)
+
+
+def _stated(shape: Lowered) -> Dims | None:
+    """The extents that an `element_shape` argument gives, if it gives them all."""
+    sizes = shape._spec.integers() if is_known(shape._spec) and shape._spec.rank == 1 else None
+    return None if sizes is None or any(size < 0 for size in sizes) else sizes
+
+
+def _known_count(count: Lowered) -> Dim:
+    if not is_known(count._spec):
+        raise NeedsValue(count)
+    sizes = count._spec.integers() or ()
+    if len(sizes) != 1 or sizes[0] < 0:
+        raise NeedsHost("a list's length is not valid")
+    return sizes[0] if sizes[0] > 0 else 0
+
+
+def _plus(length: Lowered, step: int) -> Lowered:
+    result = length + as_tensor(step, dtypes.int32)
+    assert isinstance(result, Lowered)
+    return result
+
+
+def _report_row(row: Array, length: Array) -> None:
+    raise BadInput(f"needs an index in [0, {length}), got {row}")
+
+
+def _report_empty() -> None:
+    raise BadInput("needs a list with items, got an empty one")
+
+
+def _report_lengths(first: Array, second: Array) -> None:
+    raise BadInput(f"needs lists of equal length, got {first} and {second}")
+
+
+def _outgrow() -> None:
+    raise Outgrown
