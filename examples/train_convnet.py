@@ -25,7 +25,9 @@ def draw(count):
     radius, angle = rng.uniform(5, 8, (count, 1, 1)), rng.uniform(0, 2 * np.pi, (count, 1, 1))
     points = ((columns - left) + 1j * (rows - top)) * np.exp(1j * angle) / radius
     labels = rng.integers(len(SHAPES), size=count)
-    pictures = np.choose(labels[:, None, None], [inside(points.real, points.imag) for inside in SHAPES.values()])
+    pictures = np.choose(
+        labels[:, None, None], [inside(points.real, points.imag) for inside in SHAPES.values()]
+    )
     return (pictures + rng.normal(0, 0.25, pictures.shape)).astype("float32")[..., None], labels
 
 
@@ -76,7 +78,9 @@ def main():
             + (" (compiling included)" if epoch == 0 else "")
         )
     plan = tf.explain(train_step, pictures[:BATCH], labels[:BATCH], rate)
-    print(f"A training step is {len(plan.kernels)} native kernels and {len(plan.host_steps)} returns to Python.")
+    print(
+        f"A training step is {len(plan.kernels)} native kernels and {len(plan.host_steps)} returns to Python."
+    )
 
 
 if __name__ == "__main__":

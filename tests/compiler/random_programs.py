@@ -33,8 +33,8 @@ def _step(tf, rng, x, values, weight):
     t, dims, rank = x.tensor, list(x.dims), len(x.dims)
     axis = int(rng.integers(rank)) if rank else 0
     fixed = rank and dims[axis] > 0
-    kind = _pick(rng, "unary binary binary transpose reshape slice concat pad reduce softmax".split() * 2
-                 + "matmul matmul gram conv conv pool gather reverse norm".split())  # fmt: skip
+    kind = _pick(rng, ["unary", "binary", "binary", "transpose", "reshape", "slice", "concat", "pad", "reduce", "softmax"] * 2
+                 + ["matmul", "matmul", "gram", "conv", "conv", "pool", "gather", "reverse", "norm"])  # fmt: skip
     if kind == "binary":
         return Value(_binary(tf, rng, x, values), dims)
     if kind == "transpose" and rank > 1:

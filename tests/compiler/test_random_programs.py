@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from compiler.random_programs import input_dims, program
 
 import rillet as tf
+from compiler.random_programs import input_dims, program
 
 QUICK, ALL = 12, 150
 SEEDS = [pytest.param(seed, marks=[pytest.mark.full] * (seed >= QUICK)) for seed in range(ALL)]

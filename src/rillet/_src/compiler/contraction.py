@@ -35,7 +35,7 @@ class Tile:
     vectors: int
     lanes: int
     fold: int = 1
-    """How many consecutive terms of each column lie side by side in the lanes. Narrow results fill them so."""
+    """How many consecutive terms of a column lie side by side, so that a narrow result fills the lanes."""
     panel_stride: Dim | None = None
     """Set if the right operand is packed into panels this far apart. Its offset then ignores the column."""
 

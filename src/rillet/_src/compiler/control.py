@@ -1,7 +1,7 @@
 """Loops and branches in native code.
 
-Each body is specialised as a program of its own, whose inputs are views of its surroundings' memory. What a loop
-carries, and what a branch gives, is updated in place like a variable.
+Each body is specialised as a program of its own, whose inputs are views of its surroundings' memory.
+What a loop carries, and what a branch gives, is updated in place like a variable.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ def _numeric(dtype: DType) -> DType:
 
 
 class _Region:
-    """One control op as the code around it sees it: blocks, the values that they view, and the cells that they write."""
+    """One control op from outside: its blocks, the values that they view, and the cells that they write."""
 
     def __init__(self, outer: Specializer, op: str) -> None:
         self.outer, self.op = outer, op

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import math
 import operator
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ from rillet._src.core.scalar import select
 
 _SUM_BLOCK = 256  # additions into one accumulator before it is emptied into a float64 one
 Slot = Buffer | Check | Atom | tuple[str, Buffer]
-"""What a frame slot holds: an address, a check's number, an extent, or ("block", buffer) for a block's size."""
+"""What a frame slot holds: an address, a check's number, an extent, or ("block", buffer) for its size."""
 
 
 class Evaluator:
@@ -36,8 +35,9 @@ class Evaluator:
         self.lane: Variable | None = None
         """The loop that vectors run along. Its binding is the index of the first lane."""
         self.lanes = 1
+        self.shares_formulas = False
         self.mask: Any = None
-        self._known: ChainMap[Any, Any] = ChainMap()
+        self._known: dict[Any, Any] = {}
         self._bases: dict[Buffer, Pointer] = {}
 
     def slot(self, key: Slot) -> Any:
@@ -64,7 +64,7 @@ class Evaluator:
     def scope(self) -> Iterator[None]:
         """What is computed or bound inside is forgotten afterwards."""
         saved = self._known, self.lane, self.lanes, self.mask
-        self._known = self._known.new_child()
+        self._known = self._known.copy()
         yield
         self._known, self.lane, self.lanes, self.mask = saved
 
@@ -209,6 +209,12 @@ class Evaluator:
         if node.kind == "reduce":
             return self._reduce(node)
         operands = [self._known[operand] for operand in node.operands]
+        if (
+            node.kind == "call"
+            and self.shares_formulas
+            and all(operand.known is None for operand in operands)
+        ):
+            return self.f.call_formula(node.data, *operands)
         return (
             node.data(*operands)
             if node.kind == "call"
@@ -327,7 +333,7 @@ class Evaluator:
             and dtype.is_floating
             and (not isinstance(count, int) or count > 2 * _SUM_BLOCK * step)
         )
-        total = [self.f.constant(0, dtypes.float64).splat(lanes) if long else fresh]
+        total: list[Any] = [self.f.constant(0, dtypes.float64).splat(lanes) if long else fresh]
         for _ in self.loops(outer, total):
             stop = self.extent(run)
             if not long:

@@ -1,10 +1,11 @@
-"""Running a graph: native stretches chosen by their inputs, with host steps between. It fills `core.backend`."""
+"""Running a graph: native stretches, chosen by their inputs, and host steps. It fills `core.backend`."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import functools
+import gc
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -28,15 +29,16 @@ from rillet._src.core.tensor import EagerTensor, handle_of
 from rillet._src.graph.graph import Graph
 
 STATIC_SHAPES = 2
-"""A graph gets code of its own for this many shapes. After that, the extents that have varied become symbols."""
+"""A graph gets code of its own for this many shapes. Then the extents that have varied become symbols."""
 _STATIC_OP_SHAPES = 24  # one op serves every layer of a model, and each of those keeps its shape
 _MAX_STRETCHES = 256  # per place in a graph
 _MAX_BINDINGS = 1024
 
 _compiling = threading.RLock()
+# No other thread may be inside LLVM at a fork. The child inherits the forking thread's hold.
 os.register_at_fork(
-    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling._at_fork_reinit
-)  # type: ignore[attr-defined]
+    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+)
 
 
 class _Site:
@@ -74,7 +76,8 @@ class _Site:
             if len(alike) >= self.static_shapes
             and (not self.static_shapes or any(other.signature.numbers[place] != number for other in alike))
         ]
-        stretch = Stretch(self.listing, self.start, signature, varying)
+        with _collector_paused():
+            stretch = Stretch(self.listing, self.start, signature, varying)
         self._stretches[_MAX_STRETCHES - 1 :] = [stretch]
         symbols = stretch.symbols_for(signature)
         assert symbols is not None
@@ -83,7 +86,7 @@ class _Site:
     def run(
         self, types: Sequence[DType], arrays: Sequence[Array], lasting: set[int]
     ) -> tuple[Stretch, list[Array]]:
-        """`lasting` has the ids of the resources that the graph holds anyway: only calls on those are remembered."""
+        """Calls are remembered only on the `lasting` resources, which the graph keeps alive anyway."""
         while True:
             signature, stretch, symbols = self.choose(types, arrays)
             resources = [
@@ -98,6 +101,18 @@ class _Site:
                 return stretch, call(arrays)
             except LayoutChanged:
                 continue  # another thread reshaped a variable just now
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many objects and frees few. Searching them for cycles would double its time."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _remember(table: dict[Any, Any], key: Any, value: Any) -> Any:
@@ -178,7 +193,7 @@ class Executable:
                 steps.append(HostStep(self._listing.ops[stretch.stop].op.name, stretch.reason))
             return stretch.stop < len(self._listing.ops)
 
-        # What follows a host step depends on its results, so the ops before the last stretch do run: on copies.
+        # What follows a host step depends on its results, so all but the last stretch run, on copies.
         copies: dict[int, EagerTensor] = {}
         rehearsal = copy.copy(self)
         rehearsal._listing = copy.copy(self._listing)
@@ -252,7 +267,8 @@ def _one_op(op: Op, types: tuple[DType, ...], attrs: tuple[tuple[str, Any], ...]
     inputs = [graph.add_argument(Spec(dtype, None)) for dtype in types]
     signature = op.signature
     outputs = [Spec(dtype, None) for dtype in signature.output_dtypes(signature.bind(types, dict(attrs)))]
-    graph.outputs = graph.add_node(op, inputs, dict(attrs), specs=outputs).outputs
+    node = graph.add_node(op, inputs, dict(attrs), specs=outputs)
+    graph.outputs, node.origin = node.outputs, None  # it serves every line that uses the op
     executable = Executable(graph, (), _STATIC_OP_SHAPES)
     executable._host_step = execute_on_host  # plain `execute` would come back here
     return executable

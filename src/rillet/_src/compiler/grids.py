@@ -27,7 +27,7 @@ class GridTable:
         self.origin: Origin = None
         """The op being lowered, and the user's line that it came from."""
         self.probing = True
-        """While set, a grid's element is an opaque operand. Nothing is inlined until all readers are known."""
+        """While set, elements are opaque operands: nothing is inlined until all readers are known."""
 
     def probe(self, dims: Dims, element: Callable[[Index], Any]) -> tuple[Expr, list[LazyGrid], int]:
         """One element, the grids that it reads (once per distinct index) and its own work."""

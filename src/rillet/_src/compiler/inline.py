@@ -25,7 +25,7 @@ class Applied(NamedTuple):
 
 
 class Listing:
-    """The first values are the arguments, and then the resource handles among `bound`. The rest of it are constants."""
+    """The first values are the arguments, then the handles in `bound`. Its other tensors are constants."""
 
     def __init__(
         self, graph: Graph, bound: Sequence[EagerTensor], wanted: Sequence[int] | None = None

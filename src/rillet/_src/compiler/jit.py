@@ -35,7 +35,7 @@ def _linker(generation: int) -> Any:
 
 
 def machine_code(source: str, target: Target) -> bytes:
-    """An object file. The source is already vectorised, and optimisation passes would only double the time."""
+    """An object file. The source is already vectorised: optimisation passes would only double the time."""
     with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
         module.triple = target.triple
         module.data_layout = str(_machine(target).target_data)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -47,7 +48,8 @@ class Pointer:
             text = f"load {kind}, {self}, align {self.dtype.size}"
         else:
             name = "load" if self.lanes == 1 else "gather"
-            text = f"call {kind} @llvm.masked.{name}({self._aligned}, {self._mask(mask)}, {kind} zeroinitializer)"
+            arguments = f"{self._aligned}, {self._mask(mask)}, {kind} zeroinitializer"
+            text = f"call {kind} @llvm.masked.{name}({arguments})"
         return self.function.value(text, self._stored, lanes).cast(self.dtype)
 
     def load_repeated(self, count: int, lanes: int) -> Any:
@@ -106,9 +108,12 @@ class Function:
         self._count = 0
         self._block = "start"
 
-    def text(self) -> str:
-        header = f"define i64 {NAME}({', '.join(map(str, self.parameters))}) #0 {{"
-        return "\n".join([header, *self._entry, "br label %start", "start:", *self._lines, "ret i64 0", "}"])
+    def text(self, result: Value | None = None) -> str:
+        result = self.integer(0) if result is None else result
+        header = f"define {result.type} {NAME}({', '.join(map(str, self.parameters))}) #0 {{"
+        return "\n".join(
+            [header, *self._entry, "br label %start", "start:", *self._lines, f"ret {result}", "}"]
+        )
 
     def _fresh(self, prefix: str) -> str:
         self._count += 1
@@ -140,7 +145,9 @@ class Function:
         if isinstance(start, int) and isinstance(stop, int):
             return self.vector([start <= lane < stop for lane in range(lanes)], dtypes.bool_)
         numbers = self.vector(range(lanes), dtypes.int32)
-        narrow = lambda end: self.integer(end).minimum(lanes).maximum(0).cast(dtypes.int32)
+        narrow: Callable[[Integer], Any] = lambda end: (
+            self.integer(end).minimum(lanes).maximum(0).cast(dtypes.int32)
+        )
         below = numbers < narrow(stop)
         return below if isinstance(start, int) and start <= 0 else below & (numbers >= narrow(start))
 
@@ -167,6 +174,14 @@ class Function:
             )
         ref = f"@{callee}" if isinstance(callee, str) else self.pointer(callee).ref
         return self.value(f"call {llvm_type(dtype)} {ref}({', '.join(map(str, values))})", dtype)
+
+    def call_formula(self, formula: Callable[..., Any], *arguments: Value) -> Value:
+        """`formula(*arguments)` as a call to shared code: a little slower to run, and much quicker to compile."""
+        dtype, lanes = arguments[0].dtype, max(argument.lanes for argument in arguments)
+        name, definitions = _outlined(formula, self.target, dtype, lanes, len(arguments))
+        self.declarations |= definitions
+        passed = ", ".join(str(argument.splat(lanes)) for argument in arguments)
+        return self.value(f"call {llvm_type(dtype, lanes)} @{name}({passed})", dtype, lanes)
 
     def _begin(self, block: str) -> None:
         self._lines.append(f"{block}:")
@@ -211,7 +226,7 @@ class Function:
 
     @contextlib.contextmanager
     def repeat(self, holds: Callable[..., Any], *initial: Any) -> Iterator[list[Any]]:
-        """A while loop. It yields the list of carried values: the body updates it, and it ends as the final ones."""
+        """A while loop. The body updates the list of carried values, which ends as the final ones."""
         before, (head, body, after) = self._block, (self._fresh("b") for _ in range(3))
         firsts = [self.integer(value) for value in initial]
         self.emit(f"br label %{head}")
@@ -262,6 +277,17 @@ class Function:
         changed.store(saved.load() | 0x8040)
         self.emit(f"call void @llvm.x86.sse.ldmxcsr({changed})")
         return lambda: self.emit(f"call void @llvm.x86.sse.ldmxcsr({saved})")
+
+
+@functools.cache
+def _outlined(
+    formula: Callable[..., Any], target: Target, dtype: DType, lanes: int, count: int
+) -> tuple[str, set[str]]:
+    f = Function(target, 0)
+    f.parameters = [Value(f, dtype, lanes, f"%p{n}") for n in range(count)]
+    name = f"{formula.__name__}.{dtype.name}.{lanes}"
+    text = f.text(formula(*f.parameters).splat(lanes)).replace("define", "define internal", 1)
+    return name, {text.replace(NAME, f"@{name}", 1), *f.declarations}
 
 
 def smaller(a: Integer, b: Integer) -> Integer:

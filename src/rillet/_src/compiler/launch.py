@@ -65,7 +65,7 @@ def _see_through(
         elif status == Status.ARENA_TOO_SMALL:
             arena = aligned_empty((int(image[Header.ARENA_BYTES]) * 9 // 8,), np.uint8)
         elif status == Status.STRIDED_ARGUMENT:
-            arrays = [np.require(array, requirements="CA") for array in arrays]
+            arrays = [np.require(array, requirements=["C", "A"]) for array in arrays]
         else:
             native.start_workers()
         status = native.start(image, arena, *arrays)
@@ -124,7 +124,7 @@ class Launcher:
                 with variable.lock:
                     _verify(variable.array, buffer)
                     snapshot.versions.append(variable.version)
-                    snapshot.arrays[buffer] = np.require(variable.read(), requirements="CA")
+                    snapshot.arrays[buffer] = np.require(variable.read(), requirements=["C", "A"])
             routine = self.program.preparation
             prepared = {b: aligned_empty(_shape(b.dims, ()), b.dtype.numpy) for b in self.program.prepared}
             if prepared:

@@ -133,8 +133,15 @@ class Lists:
         return self._new(element_dtype, _stated(shape), self.trace.capacity.poly, 0, blank=True)
 
     def TensorListReserve(self, shape: Lowered, count: Lowered, element_dtype: DType) -> Lowered:
-        length = _known_count(count)
-        return self._new(element_dtype, _stated(shape), length, length)
+        if is_known(count._spec) or count.inputs:
+            length = _known_count(count)
+            return self._new(element_dtype, _stated(shape), length, length)
+        capacity, size = self.trace.capacity.poly, self._scalar(count)
+        self.lowerer.check((), lambda _: size[()] < 0, [size], _report_count)
+        self.lowerer.check((), lambda _: size[()] > self.lowerer.number(capacity, dtypes.int32), [], _outgrow)
+        return replace(
+            self._items(self._new(element_dtype, _stated(shape), capacity, 0)), length=count
+        ).as_tensor()
 
     def TensorListFromTensor(self, tensor: Lowered, shape: Lowered) -> Lowered:
         grid = self.trace.grid_of(tensor)
@@ -251,6 +258,10 @@ def _plus(length: Lowered, step: int) -> Lowered:
 
 def _report_row(row: Array, length: Array) -> None:
     raise BadInput(f"needs an index in [0, {length}), got {row}")
+
+
+def _report_count(count: Array) -> None:
+    raise BadInput(f"needs num_elements to be non-negative, got {count}")
 
 
 def _report_empty() -> None:

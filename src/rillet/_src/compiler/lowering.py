@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -104,7 +103,7 @@ class Lowerer:
             return self.map(value.shape, element)
         if value.dtype != object and value.size and not dtype.is_complex and _is_uniform(value):
             return self.map(value.shape, lambda index: self.constant(value.flat[0], dtype))
-        array = np.require(value, requirements="CA")
+        array = np.require(value, requirements=["C", "A"])
         return self.of_buffer(Buffer(dtype, value.shape, "constant", array, invariant=True))
 
     def map(self, dims: Dims, element: Callable[[Index], Any], times: float = 1) -> LazyGrid:
@@ -361,7 +360,7 @@ def _is_invariant(stage: Stage) -> bool:
 def _is_uniform(value: Array) -> bool:
     """Whether all elements have the same bits."""
     first = value.flat[0].tobytes()
-    return value.flat[-1].tobytes() == first and value.tobytes() == first * math.prod(value.shape)
+    return bool(value.flat[-1].tobytes() == first and value.tobytes() == first * value.size)
 
 
 def _offset(place: Place, dims: Dims, index: Index) -> Dim:

@@ -16,6 +16,8 @@ from rillet._src.compiler.stage import Check, coalesce
 from rillet._src.compiler.target import Target
 from rillet._src.core.dims import Dim, ceil_div, product
 
+_MAX_INLINED_FORMULAS = 8
+
 
 @dataclass
 class Loop:
@@ -41,6 +43,7 @@ class NestWriter:
         self.nest, self.body, self.rows, self.kept, self.threads = nest, nest.body, rows, kept, threads
         sizes = [node.dtype.size for node in self.body.nodes if node.kind != "number"]
         self.e = Evaluator(target, max([4, *sizes]))
+        self.e.shares_formulas = sum(node.kind == "call" for node in self.body.nodes) > _MAX_INLINED_FORMULAS
         self.f = self.e.f
         self.units: Dim = 1 if rows is None else rows
 
@@ -100,7 +103,7 @@ class NestWriter:
             if isinstance(target, Check):
                 with self.f.when((value if e.mask is None else value & e.mask).any()):
                     self.f.pointer(self.f.parameters[0]).at(int(Frame.FAILED_CHECK)).store(e.slot(target))
-            elif target in self.kept:
+            elif isinstance(target, Buffer) and target in self.kept:
                 e.store(target, item.offset, value)
 
     def _unroll(self) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,6 +23,7 @@ _FLOAT_COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
 _FLOAT_INTRINSICS = {"abs": "fabs", "fma": "fmuladd", "rint": "roundeven"}
 
 
+@functools.cache
 def llvm_type(dtype: DType, lanes: int = 1) -> str:
     """16-bit floats are held as their bits."""
     element = "i1" if dtype.is_bool else _FLOAT_TYPES.get(dtype.name) or f"i{8 * dtype.size}"
@@ -33,11 +36,10 @@ def literal(value: Number, dtype: DType) -> str:
     if dtype.is_integer:
         half = 1 << (8 * dtype.size - 1)
         return str((int(value) + half) % (2 * half) - half)
-    with np.errstate(over="ignore"):
-        rounded = np.array(value, np.float64).astype(dtype.numpy)
     if dtype.size == 2:
-        return str(rounded.view(np.int16))
-    return "0x" + struct.pack(">d", float(rounded)).hex().upper()
+        with np.errstate(over="ignore"):
+            return str(np.array(value, np.float64).astype(dtype.numpy).view(np.int16))
+    return "0x" + struct.pack(">d", ctypes.c_float(value).value if dtype.size == 4 else value).hex().upper()
 
 
 class Value(Scalar):
@@ -97,22 +99,17 @@ class Value(Scalar):
         bits = self.function.assign(f"bitcast {self} to i{self.lanes}")
         return self._emit(f"icmp ne i{self.lanes} {bits}, 0", lanes=1)
 
-    def primitive(self, kind: str, dtype: DType, *operands: Any) -> Value:
+    def primitive(self, kind: str, dtype: DType, *operands: Any) -> Any:
         lanes = max(operand.lanes for operand in operands)
         if kind == "select":
             condition, a, b = operands
             return self._emit(f"select {condition}, {a.splat(lanes)}, {b.splat(lanes)}", dtype, lanes)
         first, *others = (operand.splat(lanes) for operand in operands)
-        result: Value
         if kind == "cast":
-            result = first._converted(dtype)
-        elif kind == "bitcast":
-            result = first._change("bitcast", dtype)
-        elif first.dtype.is_floating:
-            result = first._floating(kind, dtype, *others)
-        else:
-            result = first._integral(kind, dtype, *others)
-        return result
+            return first._converted(dtype)
+        if kind == "bitcast":
+            return first._change("bitcast", dtype)
+        return (first._floating if first.dtype.is_floating else first._integral)(kind, dtype, *others)
 
     def _intrinsic(self, name: str, *others: object) -> Value:
         return self._emit(f"call {self.type} @llvm.{name}({', '.join(map(str, (self, *others)))})")
@@ -226,4 +223,5 @@ class Value(Scalar):
                 )
             return [select(where, cells[0].load(lanes), ordinary)]
 
-        return function.choose(where.any(), by_library, [ordinary], rare=True)[0]
+        result: Value = function.choose(where.any(), by_library, [ordinary], rare=True)[0]
+        return result

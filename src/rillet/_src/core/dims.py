@@ -67,9 +67,12 @@ class _Unknown(Symbolic):
     def _undecided(self, other: Any) -> bool:
         return False
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = least = _absorb
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _absorb
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _absorb
     __lt__ = __le__ = __gt__ = __ge__ = _undecided
+
+    def least(self, other: Dim) -> Dim:
+        return self
 
     def equals(self, other: Dim) -> None:
         return None

@@ -57,7 +57,7 @@ def _text(value: Any) -> str:
 def _real(value: Any) -> float:
     if not isinstance(value, numbers.Real | Tensor):
         raise TypeError
-    return float(np.float32(value))  # the wire format holds a float32
+    return float(np.array(value, np.float32))  # the wire format holds a float32
 
 
 def _truth(value: Any) -> bool:
