@@ -3,6 +3,19 @@
 import numpy as np
 
 EXTENTS = [1, 2, 3, 5, 8, 16, 17, 32, 37, 64, 70]
+KINDS = [
+    "unary",
+    "binary",
+    "binary",
+    "transpose",
+    "reshape",
+    "slice",
+    "concat",
+    "pad",
+    "reduce",
+    "softmax",
+] * 2
+KINDS += ["matmul", "matmul", "gram", "conv", "conv", "pool", "gather", "reverse", "norm"]
 
 
 def _pick(rng, items):
@@ -33,8 +46,7 @@ def _step(tf, rng, x, values, weight):
     t, dims, rank = x.tensor, list(x.dims), len(x.dims)
     axis = int(rng.integers(rank)) if rank else 0
     fixed = rank and dims[axis] > 0
-    kind = _pick(rng, ["unary", "binary", "binary", "transpose", "reshape", "slice", "concat", "pad", "reduce", "softmax"] * 2
-                 + ["matmul", "matmul", "gram", "conv", "conv", "pool", "gather", "reverse", "norm"])  # fmt: skip
+    kind = _pick(rng, KINDS)
     if kind == "binary":
         return Value(_binary(tf, rng, x, values), dims)
     if kind == "transpose" and rank > 1:

@@ -76,7 +76,7 @@ def row_run(variables: Sequence[Variable], left: Dim, right: Dim) -> tuple[list[
     """The loops over all output axes but the last, and which of them the tile's rows run along."""
     runs = coalesce(variables, [left, right])
     candidates = [at for at, run in enumerate(runs) if stride(right, run[-1]) == 0]
-    length: Callable[[int], int] = lambda at: min(8, typical(product(v.extent for v in runs[at])))
+    length: Callable[[int], int] = lambda at: min(4, typical(product(v.extent for v in runs[at])))
     return runs, max(reversed(candidates), key=length, default=None)
 
 

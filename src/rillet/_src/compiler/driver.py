@@ -235,7 +235,8 @@ def _immortal(value: Any) -> Any:
 
 class Driver:
     def __init__(self) -> None:
-        names = "PyEval_SaveThread PyEval_RestoreThread PyLong_FromLongLong PyThread_acquire_lock PyThread_release_lock"
+        names = "PyEval_SaveThread PyEval_RestoreThread PyLong_FromLongLong"
+        names += " PyThread_acquire_lock PyThread_release_lock"
         imports = {
             name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0 for name in names.split()
         }

@@ -176,7 +176,7 @@ class Function:
         return self.value(f"call {llvm_type(dtype)} {ref}({', '.join(map(str, values))})", dtype)
 
     def call_formula(self, formula: Callable[..., Any], *arguments: Value) -> Value:
-        """`formula(*arguments)` as a call to shared code: a little slower to run, and much quicker to compile."""
+        """`formula(*arguments)` as a call to shared code: a little slower, but quick to compile."""
         dtype, lanes = arguments[0].dtype, max(argument.lanes for argument in arguments)
         name, definitions = _outlined(formula, self.target, dtype, lanes, len(arguments))
         self.declarations |= definitions

@@ -1,6 +1,6 @@
 """Tensor lists in native code: one array of equal-shaped items, and a length.
 
-A list keeps its changes as a log until it is stacked or carried by a loop, which then writes only those items.
+A list logs its changes until it is stacked, or carried by a loop that then writes only those items.
 A list that grows has the program's `capacity`. A call that outgrows it starts again with more.
 """
 

@@ -26,7 +26,7 @@ class Lowered(Tensor):
     def __init__(self, spec: Spec, grid: LazyGrid | None = None) -> None:
         self.dtype, self._spec, self.grid = spec.dtype, spec, grid
         self.inputs: frozenset[int] | None = frozenset() if is_known(spec) else None
-        """Which of the program's inputs would have to be known for its value to be; None if that cannot help."""
+        """The program's inputs from which its value would follow; None if knowing them cannot help."""
         self.origin: tuple[Op, Sequence[Lowered]] | None = None
         self.variable: Buffer | None = None
         self.items: ListValue | None = None

@@ -1,4 +1,4 @@
-"""The compiler's side of `core.lowering`: ops describe grids, and the grids that go to memory become stages."""
+"""The compiler's side of `core.lowering`: ops describe grids, and those that go to memory become stages."""
 
 from __future__ import annotations
 
@@ -209,7 +209,7 @@ class Lowerer:
         sources: Sequence[tuple[LazyGrid, float]],
         fill: Callable[[Buffer], None],
     ) -> LazyGrid:
-        """A grid whose stages `fill` makes. Each source comes with the number of its elements that are read."""
+        """A grid whose stages `fill` makes. Each source comes with how many of its elements are read."""
         size = typical(product(dims))
         grid = LazyGrid(self.table, dtype, dims, None, [(source, reads / size) for source, reads in sources])
         grid.fill = fill

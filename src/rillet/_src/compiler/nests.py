@@ -35,7 +35,7 @@ class Loop:
 
 
 class NestWriter:
-    """Writes a nest of pointwise stages and reductions. `rows` is how its kernel is cut, if it is not alone."""
+    """Writes a nest of pointwise stages and reductions. Unless it is alone, its kernel has `rows`."""
 
     def __init__(
         self, nest: Nest, rows: Dim | None, kept: Collection[Buffer], target: Target, threads: int
@@ -46,6 +46,8 @@ class NestWriter:
         self.e.shares_formulas = sum(node.kind == "call" for node in self.body.nodes) > _MAX_INLINED_FORMULAS
         self.f = self.e.f
         self.units: Dim = 1 if rows is None else rows
+        self.grain = 1
+        """It is quickest on a multiple of this many units."""
 
     def loops_over(self, runs: Sequence[list[Variable]]) -> list[Loop]:
         """In a kernel of several nests, the first loop covers the rows."""

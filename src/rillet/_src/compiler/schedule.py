@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from rillet._src.compiler.evaluator import Slot
 from rillet._src.compiler.expr import Buffer
@@ -21,6 +20,7 @@ from rillet._src.core.dims import Dim, product
 from rillet._src.core.threads import thread_count
 
 _BLOCK_BYTES = 24 << 10  # of the values that a kernel's nests pass on, per block of rows
+_MAX_GRAIN = 48
 
 Leaf = Callable[[Symbol], int]
 
@@ -33,6 +33,8 @@ class Launch:
     parts: list[tuple[str, list[Slot]]]
     units: Dim
     blocked: list[Buffer]
+    grain: int
+    """How many units make whole tiles in all of its nests."""
 
     def block(self, leaf: Leaf) -> int:
         """How many units its nests do in turn."""
@@ -41,14 +43,8 @@ class Launch:
             return units
         passed = sum(evaluate(b.size, leaf) * b.dtype.size for b in self.kernel.blocked_buffers) // units
         rows = max(1, _BLOCK_BYTES // max(1, passed))
-        tall = [
-            n.body.reductions[0].data[0].rows
-            for n in self.kernel.members
-            if n.contraction and product(n.dims[:-1]) == self.units
-        ]
-        if tall:  # whole tiles, and enough of them to be worth fetching the right operands
-            step = min(int(np.lcm.reduce(tall)), 48)
-            return max(rows, 24) // step * step or step
+        if self.grain > 1:  # whole tiles, and enough of them to be worth fetching the right operands
+            return max(rows, 24, self.grain) // self.grain * self.grain
         return rows if rows < 16 else rows // 16 * 16
 
     @property
@@ -126,14 +122,15 @@ class Schedule:
         rows = kernel.rows
         for buffer in blocked:
             buffer.row_size = product(buffer.dims[row_axes(buffer.dims, rows or 1) :])
-        parts = []
+        parts, grain = [], 1
         for nest in kernel.members:
             kind = TileWriter if nest.contraction else NestWriter
             writer = kind(nest, rows, kept, current_target(), thread_count())
             writer.write()
             slots = [slot.owner if isinstance(slot, Buffer) else slot for slot in writer.e.slots]
             parts.append((self._module.add(writer.f), slots))
-        self.steps.append(Launch(kernel, parts, writer.units, blocked))
+            grain = math.lcm(grain, writer.grain)
+        self.steps.append(Launch(kernel, parts, writer.units, blocked, min(grain, _MAX_GRAIN)))
 
     def _add_control(self, control: Control) -> None:
         for flag, stages in control.blocks:

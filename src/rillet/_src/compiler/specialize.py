@@ -1,4 +1,4 @@
-"""Replaying ops for given input shapes: composites expand, what is known folds, and primitives are lowered."""
+"""Replaying ops for given input shapes: composites expand, known values fold, and primitives are lowered."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from rillet._src.core.tensor import EagerTensor, Tensor
 
 
 def _settled(dims: Dims) -> Dims:
-    """An extent that is zero in this call becomes plainly so: code is generated only for tensors with elements."""
+    """An extent that is zero in this call becomes plainly so: only elements get code."""
     return tuple(size if size > 0 or differ(size, 0) else 0 for size in dims)
 
 

@@ -42,7 +42,7 @@ class Control:
 class Stage:
     """For each index in `dims`, `value(index)` goes to `target` at `place(index)`.
 
-    The value of a contraction is a node of that kind: data (panel width or None, variables), operands two loads.
+    A contraction's value is a node of kind `contract`: data (tile, variables), and two loads as operands.
     """
 
     dims: Dims

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -32,11 +33,13 @@ class TileWriter(NestWriter):
         self.across = Loop([body.variables[-1:]], self.tile.width)
         if self.down:
             self.down.step = self.height
+            if self.down.share is not None and typical(self.down.share) < 4 * self.height:
+                self.grain = self.height // math.gcd(self.height, typical(self.down.share))
             outer = [loop for loop in outer if loop is not self.down]
         batches = [loop for loop in outer if any(stride(self.right[1], run[-1]) != 0 for run in loop.runs)]
         rows = [loop for loop in outer if not any(loop is batch for batch in batches)] + row_loops
         right_bytes = typical(body.terms * self.across.extent) * self.node.dtype.size
-        # Threads keep to their own columns of large weights, in the product that reads them and the one that updates them.
+        # A thread keeps to its own columns of large weights, both to read them and to update them.
         updates = any(
             isinstance(i.stage.target, Buffer) and i.stage.target.role == "variable" for i in body.items
         )
@@ -87,7 +90,7 @@ class TileWriter(NestWriter):
     def _multiply(
         self, row: Integer, last_line: Integer | None, column: Integer, count: Integer | None
     ) -> list[Any]:
-        """One tile's sums, row by row. Rows past `last_line` repeat it, and columns past `count` are not read."""
+        """One tile's sums. Rows past `last_line` repeat it, and columns past `count` are not read."""
         e, f, tile = self.e, self.f, self.tile
         summed = self.node.data[1]
         runs = coalesce(summed, [self.left[1], self.right[1]])
