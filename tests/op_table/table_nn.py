@@ -90,7 +90,7 @@ def raw_sparse(tf, labels, x):
 
 
 def dense_of_scores(axis=-1):
-    """The gradient holds only for labels that sum to one, so they must do so wherever the inputs move."""
+    """TensorFlow's gradient holds only for labels that sum to one, wherever the inputs move."""
 
     def function(tf, scores, x):
         return tf.nn.softmax_cross_entropy_with_logits(scores / tf.reduce_sum(scores, axis, True), x, axis)

@@ -9,6 +9,7 @@ import pytest
 import rillet
 from op_table import catalogue
 from op_table.cases import generator
+from op_table.derivatives import Plane
 from rillet._src.core.table import all_ops
 
 TOLERANCES = {  # relative, absolute
@@ -263,6 +264,21 @@ def test_second_order(real_tf, gradient_case):
             pytest.skip("the gradient jumps at these inputs")
         # Where a gradient is stopped or rounded on purpose, only TensorFlow can say what is right.
         assert close(slope, line.slope(real_tf)), f"{slope} by the tape, {difference} by finite differences"
+
+
+@functools.cache
+def plane_of(case):
+    return Plane(case, forward(rillet, case))
+
+
+def test_every_mode_eager(gradient_case):
+    plane = plane_of(gradient_case)
+    plane.check(plane.derivatives(*plane.origin))
+
+
+def test_every_mode_compiled(gradient_case):
+    plane = plane_of(gradient_case)
+    plane.check(rillet.function(plane.derivatives, autograph=False)(*plane.origin))
 
 
 def raised_by(function, *arguments):

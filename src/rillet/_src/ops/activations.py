@@ -12,10 +12,11 @@ from rillet._src.core.dims import UNKNOWN, BadInput, Dims
 from rillet._src.core.lowering import Grid, Index, Lowering
 from rillet._src.core.op import Call, Op
 from rillet._src.core.scalar import Scalar
+from rillet._src.core.scope import executing_eagerly
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.table import lookup
-from rillet._src.core.tensor import Tensor
-from rillet._src.ops.arithmetic import OUTPUT_GRADIENT, Minimum, Sign, zero_partial
+from rillet._src.core.tensor import EagerTensor, Tensor
+from rillet._src.ops.arithmetic import OUTPUT_GRADIENT, Minimum, Sign, times, zero_partial
 from rillet._src.ops.logic import SelectV2
 from rillet._src.ops.pointwise import Formula, choose, either, is_large, pointwise, same_shape, unary
 from rillet._src.ops.transcendental import Exp
@@ -49,34 +50,61 @@ def _gradient(
 
 # Saturating functions
 
-Sigmoid = pointwise("Sigmoid", unary("inexact"), _sigmoid, [lambda g, x, y: SigmoidGrad(y, g)])
+
+def _scaled(g: Tensor, gradient: Callable[[Tensor], Tensor]) -> Tensor:
+    """`gradient(g)` for a gradient op, but 0 where `g` is, even if the op's other input is NaN there."""
+    if executing_eagerly():  # one op is quicker than three, and NaN is rare
+        result = gradient(g)
+        if type(result) is EagerTensor and not np.count_nonzero(np.isnan(result._array)):
+            return result
+    return times(g, gradient(lookup("OnesLike")(g)))
+
+
+Sigmoid = pointwise(
+    "Sigmoid", unary("inexact"), _sigmoid, [lambda g, x, y: _scaled(g, lambda dy: SigmoidGrad(y, dy))]
+)
 SigmoidGrad: Op = pointwise(
     "SigmoidGrad",
     OUTPUT_GRADIENT,
     lambda y, dy: y * (1 - y) * dy,
-    [lambda g, y, dy, z: g * dy * (1 - 2 * y), lambda g, y, dy, z: SigmoidGrad(y, g)],
+    [
+        lambda g, y, dy, z: times(dy, times(g, 1 - 2 * y)),
+        lambda g, y, dy, z: _scaled(g, lambda dy: SigmoidGrad(y, dy)),
+    ],
     rule=same_shape,
 )
-Tanh = pointwise("Tanh", unary("inexact"), elementary.tanh, [lambda g, x, y: TanhGrad(y, g)], kernel=np.tanh)
+Tanh = pointwise(
+    "Tanh",
+    unary("inexact"),
+    elementary.tanh,
+    [lambda g, x, y: _scaled(g, lambda dy: TanhGrad(y, dy))],
+    kernel=np.tanh,
+)
 TanhGrad: Op = pointwise(
     "TanhGrad",
     OUTPUT_GRADIENT,
     lambda y, dy: dy * (1 - y * y),
-    [lambda g, y, dy, z: g * -2 * dy * y, lambda g, y, dy, z: TanhGrad(y, g)],
+    [
+        lambda g, y, dy, z: times(dy, times(g, -2 * y)),
+        lambda g, y, dy, z: _scaled(g, lambda dy: TanhGrad(y, dy)),
+    ],
     rule=same_shape,
 )
 
 _REAL, _FLOATING = "T: {realnumbertype}", "T: {floating}"
 
 Softsign = pointwise(
-    "Softsign", _activation(_FLOATING), lambda x: x / (abs(x) + 1), [lambda g, x, y: SoftsignGrad(g, x)]
+    "Softsign",
+    _activation(_FLOATING),
+    lambda x: x / (abs(x) + 1),
+    [lambda g, x, y: _scaled(g, lambda dy: SoftsignGrad(dy, x))],
 )
 SoftsignGrad: Op = _gradient(
     "SoftsignGrad",
     "features",
     _FLOATING,
     lambda dy, x: dy / ((abs(x) + 1) * (abs(x) + 1)),
-    lambda g, dy, x, z: g * z * -2 * Sign(x) / (abs(x) + 1),
+    lambda g, dy, x, z: times(z, times(g, -2 * Sign(x) / (abs(x) + 1))),
 )
 
 # Rectifiers. Where the output tells the slope, the gradient uses it, so that the input need not be kept.
@@ -119,11 +147,14 @@ def _decay(x: Tensor) -> Tensor:
 
 
 def _negative_part_partial(g: Tensor, dy: Tensor, y: Tensor, z: Tensor) -> Tensor:
-    return SelectV2(y < 0, g * dy, 0)  # type: ignore[no-any-return]
+    return SelectV2(y < 0, times(g, dy), 0)  # type: ignore[no-any-return]
 
 
 Elu = pointwise(
-    "Elu", _activation(_FLOATING), lambda x: choose(x < 0, _expm1(x), x), [lambda g, x, y: g * _decay(x)]
+    "Elu",
+    _activation(_FLOATING),
+    lambda x: choose(x < 0, _expm1(x), x),
+    [lambda g, x, y: times(g, _decay(x))],
 )
 EluGrad = _gradient(
     "EluGrad", "outputs", _FLOATING, lambda dy, y: choose(y < 0, dy * (y + 1), dy), _negative_part_partial
@@ -135,7 +166,7 @@ Selu = pointwise(
     "Selu",
     _activation(_FLOATING),
     lambda x: choose(x < 0, _SELU_DEPTH * _expm1(x), _SELU_SCALE * x),
-    [lambda g, x, y: g * SelectV2(x >= 0, _SELU_SCALE, _SELU_DEPTH * _decay(x))],
+    [lambda g, x, y: times(g, SelectV2(x >= 0, _SELU_SCALE, _SELU_DEPTH * _decay(x)))],
 )
 SeluGrad = _gradient(
     "SeluGrad",
@@ -148,14 +179,14 @@ Softplus = pointwise(
     "Softplus",
     _activation(_FLOATING),
     lambda x: _relu(x) + _log1p(_exp(-abs(x))),
-    [lambda g, x, y: g * Sigmoid(x)],
+    [lambda g, x, y: times(g, Sigmoid(x))],
 )
 SoftplusGrad = _gradient(
     "SoftplusGrad",
     "features",
     _FLOATING,
     lambda dy, x: dy * _sigmoid(x),
-    lambda g, dy, x, z: g * z * Sigmoid(-x),
+    lambda g, dy, x, z: times(z, times(g, Sigmoid(-x))),
 )
 
 # Biases

@@ -1,11 +1,13 @@
 """Sums, products, quotients, powers, rounding and casts.
 
-In a partial, `g` is the factor, and the op's inputs and output follow it.
+In a partial, `g` is the factor, and the op's inputs and output follow it. A factor of 0 gives 0 even where
+the slope is infinite or NaN, so that the branch which `tf.where` rejects puts no NaN in a gradient.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -20,7 +22,8 @@ from rillet._src.core.op import Call, Op
 from rillet._src.core.scalar import Scalar, select
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.table import lookup
-from rillet._src.core.tensor import Tensor
+from rillet._src.core.tensor import EagerTensor, Tensor
+from rillet._src.core.tensor_list import add_lists
 from rillet._src.ops.exponents import power_of_arrays, power_of_elements
 from rillet._src.ops.logic import Equal, SelectV2
 from rillet._src.ops.pointwise import (
@@ -65,7 +68,27 @@ def zero_partial(g: Tensor, *operands: Tensor, **attrs: Any) -> Tensor:
 
 def _unless_zero(operand: Any, result: Any) -> Any:
     """`result`, but 0 where `operand` is: an unused gradient stays 0 even at a pole."""
+    if not isinstance(operand, Scalar) and np.count_nonzero(operand) == operand.size:
+        return result
     return choose(equal(operand, 0), 0, result)
+
+
+def _is_ordinary(x: Tensor) -> bool:
+    """Whether it is a traced scalar that is known to be finite and not 0."""
+    value = None if type(x) is EagerTensor else x._spec.constant
+    return value is not None and value.size == 1 and 0 < abs(value.item()) < math.inf
+
+
+def times(g: Tensor, slope: Tensor) -> Tensor:
+    """`g * slope`, but 0 where `g` is."""
+    product: Tensor = Mul(g, slope) if _is_ordinary(slope) or _is_ordinary(g) else MulNoNan(slope, g)
+    return product
+
+
+def over(g: Tensor, divisor: Tensor) -> Tensor:
+    """`g / divisor`, but 0 where `g` is."""
+    quotient: Tensor = RealDiv(g, divisor) if _is_ordinary(divisor) or _is_ordinary(g) else Xdivy(g, divisor)
+    return quotient
 
 
 # Sums and products
@@ -80,11 +103,11 @@ Sub = pointwise(
 Neg = pointwise(
     "Neg", unary("inexact, signed"), operator.neg, [_negated], kernel=np.negative, symbolic=operator.neg
 )
-Mul = pointwise(
+Mul: Op = pointwise(
     "Mul",
     binary("numbertype"),
     operator.mul,
-    [lambda g, x, y, z: g * y, lambda g, x, y, z: g * x],
+    [lambda g, x, y, z: times(g, y), lambda g, x, y, z: times(g, x)],
     kernel=np.multiply,
     symbolic=operator.mul,
 )
@@ -92,10 +115,10 @@ MulNoNan: Op = pointwise(
     "MulNoNan",
     binary("inexact"),
     lambda x, y: _unless_zero(y, x * y),
-    [lambda g, x, y, z: MulNoNan(g, y), lambda g, x, y, z: MulNoNan(x, g)],
+    [lambda g, x, y, z: times(y, g), lambda g, x, y, z: times(g, x)],
 )
 Square = pointwise(
-    "Square", unary("numbertype"), lambda x: x * x, [lambda g, x, y: g * (x * 2)], kernel=np.square
+    "Square", unary("numbertype"), lambda x: x * x, [lambda g, x, y: times(g, x * 2)], kernel=np.square
 )
 
 _conjugated = either(lambda x: x, lambda x: x.conj())
@@ -103,7 +126,10 @@ SquaredDifference = pointwise(
     "SquaredDifference",
     binary("inexact, index"),
     lambda x, y: (difference := x - y) * _conjugated(difference),
-    [lambda g, x, y, z: g * 2 * _conjugate(x - y), lambda g, x, y, z: g * 2 * _conjugate(y - x)],
+    [  # the result is real, so only the real part of a complex `g` counts
+        lambda g, x, y, z: times(g + _conjugate(g), _conjugate(x - y)),
+        lambda g, x, y, z: times(g + _conjugate(g), _conjugate(y - x)),
+    ],
 )
 
 
@@ -113,10 +139,10 @@ def _total(*terms: Any) -> Any:
 
 AddN = Op(
     "AddN",
-    "inputs: N * T -> sum: T; N: int >= 1; T: {numbertype}",
-    rule=lambda inputs: same_shape(*inputs),
+    "inputs: N * T -> sum: T; N: int >= 1; T: {numbertype, variant}",
+    rule=lambda inputs: Spec(inputs[0].dtype, same_shape(*inputs), None, inputs[0].held),
     any_rank=True,
-    kernel=lambda inputs: rounded_once(_total)(*inputs),
+    kernel=lambda inputs: add_lists(inputs) if inputs[0].dtype.hasobject else rounded_once(_total)(*inputs),
     lower=lambda lowering, inputs: lower_formula(_total)(lowering, *inputs),
     native=lambda inputs: len(inputs) > 2 and is_large(*inputs),
     vjp=lambda call, g: [g if needed else None for needed in call.needs],
@@ -127,7 +153,7 @@ AddN = Op(
 # Quotients
 
 _DIVISOR = Guard(lambda y: equal(y, 0), "needs a divisor other than 0, got an integer division by zero")
-_QUOTIENT_PARTIALS = [lambda g, x, y, z: g / y, lambda g, x, y, z: g * (-z / y)]
+_QUOTIENT_PARTIALS = [lambda g, x, y, z: over(g, y), lambda g, x, y, z: times(g, -z / y)]
 _truncated_quotient = either(operator.truediv, lambda x, y: (x - np.fmod(x, y)) // y)
 
 
@@ -159,7 +185,7 @@ def _floor_mod(x: Any, y: Any) -> Any:
     return choose(_overshoots(rest, y), rest + y, rest)
 
 
-RealDiv = pointwise("RealDiv", binary("inexact"), operator.truediv, _QUOTIENT_PARTIALS, kernel=np.divide)
+RealDiv: Op = pointwise("RealDiv", binary("inexact"), operator.truediv, _QUOTIENT_PARTIALS, kernel=np.divide)
 Div = pointwise("Div", binary("numbertype"), _div, _QUOTIENT_PARTIALS, guard=_DIVISOR)
 TruncateDiv = pointwise("TruncateDiv", binary("realnumbertype"), _truncate_div, [None, None], guard=_DIVISOR)
 TruncateMod, Mod = (
@@ -178,7 +204,7 @@ FloorMod = pointwise(
     "FloorMod",
     binary("realnumbertype"),
     _floor_mod,
-    [_passed, lambda g, x, y, z: g * -(x // y)],
+    [_passed, lambda g, x, y, z: times(g, -(x // y))],
     symbolic=lambda x, y: x % y if y > 0 else UNKNOWN,
     guard=_DIVISOR,
 )
@@ -186,7 +212,19 @@ DivNoNan: Op = pointwise(
     "DivNoNan",
     binary("inexact"),
     lambda x, y: _unless_zero(y, x / y),
-    [lambda g, x, y, z: DivNoNan(g, y), lambda g, x, y, z: g * DivNoNan(-z, y)],
+    [
+        lambda g, x, y, z: SelectV2(Equal(y, 0), 0, over(g, SelectV2(Equal(y, 0), 1, y))),
+        lambda g, x, y, z: times(g, DivNoNan(-z, y)),
+    ],
+)
+Xdivy: Op = pointwise(
+    "Xdivy",
+    binary("inexact"),
+    lambda x, y: _unless_zero(x, x / y),
+    [
+        lambda g, x, y, z: over(SelectV2(Equal(x, 0) & Equal(y, 0), 0, g), y),
+        lambda g, x, y, z: over(over(times(x, g), y), -y),
+    ],
 )
 
 
@@ -213,7 +251,11 @@ def _with_gradient_op(
 
 (Reciprocal, ReciprocalGrad), (Inv, InvGrad) = (
     _with_gradient_op(
-        name, lambda x: 1 / x, np.reciprocal, lambda y, dy: -dy * (y * y), lambda g, y, dy, z: g * -2 * dy * y
+        name,
+        lambda x: 1 / x,
+        np.reciprocal,
+        lambda y, dy: -dy * (y * y),
+        lambda g, y, dy, z: times(dy, times(g, -2 * y)),
     )
     for name in ("Reciprocal", "Inv")
 )
@@ -221,14 +263,14 @@ def _with_gradient_op(
 # Powers
 
 Sqrt, SqrtGrad = _with_gradient_op(
-    "Sqrt", Scalar.sqrt, np.sqrt, lambda y, dy: 0.5 * dy / y, lambda g, y, dy, z: -(g / y) * z
+    "Sqrt", Scalar.sqrt, np.sqrt, lambda y, dy: 0.5 * dy / y, lambda g, y, dy, z: times(z, over(g, -y))
 )
 Rsqrt, RsqrtGrad = _with_gradient_op(
     "Rsqrt",
     lambda x: 1 / x.sqrt(),
     rounded_once(lambda x: 1 / np.sqrt(x)),
     lambda y, dy: -0.5 * (dy * y) * (y * y),
-    lambda g, y, dy, z: -1.5 * g * dy * Square(y),
+    lambda g, y, dy, z: times(dy, times(g, -1.5 * Square(y))),
 )
 
 
@@ -236,12 +278,12 @@ def _base_partial(g: Tensor, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
     exponents = y._spec.constant
     if exponents is None or not exponents.all():
         x = SelectV2(Equal(x, 0) & Equal(y, 0), 1, x)  # x ** 0 is flat at 0 too, where 0 * x ** -1 is NaN
-    return g * y * x ** (y - 1)
+    return times(g, y * x ** (y - 1))
 
 
 def _exponent_partial(g: Tensor, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
     logarithm: Tensor = lookup("Log")(SelectV2(x != 0 if x.dtype.is_complex else x > 0, x, 1))
-    return g * z * logarithm
+    return times(g, z * logarithm)
 
 
 Pow = pointwise(
@@ -309,7 +351,7 @@ ClipByValue = pointwise(
     rule=_clip_rule,
     batch=_clip_batch,
 )
-Abs = pointwise("Abs", unary("floating, signed"), abs, [lambda g, x, y: g * Sign(x)], kernel=np.abs)
+Abs = pointwise("Abs", unary("floating, signed"), abs, [lambda g, x, y: times(g, Sign(x))], kernel=np.abs)
 Sign: Op = pointwise(
     "Sign",
     unary("inexact, signed"),
@@ -349,7 +391,7 @@ def _complex_abs_rule(x: Spec, Tout: DType) -> Dims | None:
 
 def _complex_abs_vjp(call: Call, g: Tensor) -> list[Tensor]:
     (x,), (y,) = call.inputs, call.outputs
-    return [DivNoNan(Cast(g, DstT=x.dtype) * x, Cast(y, DstT=x.dtype))]
+    return [times(Cast(g, DstT=x.dtype), DivNoNan(x, Cast(y, DstT=x.dtype)))]
 
 
 ComplexAbs = Op(

@@ -13,7 +13,16 @@ from rillet._src.core.op import Call, Op
 from rillet._src.core.scalar import Scalar, select
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.tensor import Tensor
-from rillet._src.ops import creation, logic, normalization, reductions, shapes, transcendental, views
+from rillet._src.ops import (
+    arithmetic,
+    creation,
+    logic,
+    normalization,
+    reductions,
+    shapes,
+    transcendental,
+    views,
+)
 
 if TYPE_CHECKING:
     from rillet._src.ops.batch import Batch
@@ -25,7 +34,7 @@ def _logits_gradient(
     """`backprop` is the softmax less the labels, so a gradient for it goes through the softmax."""
     terms: list[Tensor] = []
     if of_loss is not None:
-        terms.append(views.ExpandDims(of_loss, -1) * backprop)
+        terms.append(arithmetic.times(views.ExpandDims(of_loss, -1), backprop))
     if of_backprop is not None:
         terms.append(normalization.through_softmax(normalization.Softmax(logits), of_backprop))
     return sum(terms[1:], terms[0])
@@ -61,19 +70,25 @@ def _dense(features: Tensor, labels: Tensor) -> list[Tensor]:
     return [reductions.converted(result, features.dtype) for result in (loss, weights / total - wanted)]
 
 
+def _dense_slope(backprop: Tensor, labels: Tensor) -> Tensor:
+    """The loss's derivative, which `backprop` is only in the rows whose labels sum to 1."""
+    wide, wanted = reductions.widened(backprop), reductions.widened(_broadcast_logits(labels, backprop))
+    excess = normalization.row_sum(wanted) - 1
+    return reductions.converted(wide + excess * (wide + wanted), backprop.dtype)
+
+
 def _dense_vjp(call: Call, of_loss: Tensor | None, of_backprop: Tensor | None) -> list[Tensor | None]:
     features, labels = call.inputs
     needs_logits = call.needs[1] or of_backprop is not None
     logits = _broadcast_logits(features, labels) if needs_logits else features
     gradients: list[Tensor | None] = [None, None]
     if call.needs[0]:
-        gradients[0] = shapes.sum_to(
-            _logits_gradient(logits, call.outputs[1], of_loss, of_backprop), features
-        )
+        slope = call.outputs[1] if of_loss is None else _dense_slope(call.outputs[1], labels)
+        gradients[0] = shapes.sum_to(_logits_gradient(logits, slope, of_loss, of_backprop), features)
     if call.needs[1]:
         terms = [] if of_backprop is None else [of_backprop]
         if of_loss is not None:
-            terms.append(views.ExpandDims(of_loss, -1) * normalization.LogSoftmax(logits))
+            terms.append(arithmetic.times(views.ExpandDims(of_loss, -1), normalization.LogSoftmax(logits)))
         gradients[1] = shapes.sum_to(-sum(terms[1:], terms[0]), labels)
     return gradients
 

@@ -38,7 +38,9 @@ def _softmax(logits: Tensor) -> Tensor:
 def through_softmax(probabilities: Tensor, upstream: Tensor) -> Tensor:
     """The gradient for the logits, from that for their softmax."""
     p, wide = reductions.widened(probabilities), reductions.widened(upstream)
-    return reductions.converted((wide - row_sum(wide * p)) * p, upstream.dtype)
+    return reductions.converted(
+        arithmetic.times(wide - row_sum(arithmetic.times(wide, p)), p), upstream.dtype
+    )
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
@@ -48,7 +50,7 @@ def _log_softmax(logits: Tensor) -> Tensor:
 
 def _log_softmax_vjp(call: Call, upstream: Tensor) -> list[Tensor]:
     p, wide = transcendental.Exp(reductions.widened(call.outputs[0])), reductions.widened(upstream)
-    return [reductions.converted(wide - row_sum(wide) * p, upstream.dtype)]
+    return [reductions.converted(wide - arithmetic.times(row_sum(wide), p), upstream.dtype)]
 
 
 Softmax = Op(
@@ -83,7 +85,7 @@ L2Loss = Op(
     rule=lambda t: (),
     any_rank=True,
     formula=_l2_loss,
-    vjp=lambda call, upstream: [call.inputs[0] * upstream],
+    vjp=lambda call, upstream: [arithmetic.times(upstream, call.inputs[0])],
 )
 
 

@@ -210,7 +210,7 @@ def _extreme_vjp(call: Call, upstream: Tensor) -> list[Tensor | None]:
     reduced, wide = _Reduced(call), widened(upstream)
     chosen = converted(logic.Equal(reduced.x, reduced.aligned(call.outputs[0])), wide.dtype)
     share = chosen / Sum(chosen, reduced.axes, keep_dims=True)
-    return [converted(share * reduced.aligned(wide), upstream.dtype), None]
+    return [converted(arithmetic.times(reduced.aligned(wide), share), upstream.dtype), None]
 
 
 def _prod_vjp(call: Call, upstream: Tensor) -> list[Tensor | None]:
@@ -236,7 +236,8 @@ def _prod_vjp(call: Call, upstream: Tensor) -> list[Tensor | None]:
         apart & (count <= 2), logic.SelectV2(logic.Equal(count, 1), 1, partner), all_apart
     )
     others = converted(along(Prod, ordinary) / ordinary * others_apart, upstream.dtype)
-    return [reduced.aligned(upstream) * (arithmetic.Conj(others) if x.dtype.is_complex else others), None]
+    slope = arithmetic.Conj(others) if x.dtype.is_complex else others
+    return [arithmetic.times(reduced.aligned(upstream), slope), None]
 
 
 def _reduction(name: str, types: str, **parts: typing.Any) -> Op:
