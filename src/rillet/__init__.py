@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         nn,
         raw_ops,
         saved_model,
+        test,
         train,
     )
     from rillet._src.api.arrays import (
@@ -68,6 +69,7 @@ if TYPE_CHECKING:
     from rillet._src.api.explain import explain
     from rillet._src.api.linalg import matmul
     from rillet._src.api.module import Module
+    from rillet._src.api.norms import norm
     from rillet._src.api.pointwise import (
         abs,
         acos,
@@ -119,6 +121,7 @@ if TYPE_CHECKING:
     from rillet._src.api.reductions import (
         argmax,
         argmin,
+        cumsum,
         reduce_all,
         reduce_any,
         reduce_logsumexp,
@@ -128,6 +131,7 @@ if TYPE_CHECKING:
         reduce_prod,
         reduce_sum,
     )
+    from rillet._src.api.vectorizing import vectorized_map
     from rillet._src.core.convert import register_tensor_conversion_function
     from rillet._src.core.dtypes import (
         DType,
@@ -168,7 +172,10 @@ if TYPE_CHECKING:
         VariableSynchronization,
         variable_creator_scope,
     )
+    from rillet._src.transforms.custom_gradient import custom_gradient, grad_pass_through, recompute_grad
     from rillet._src.transforms.function import function
+    from rillet._src.transforms.graph_gradients import gradients, hessians
+    from rillet._src.transforms.registry import RegisterGradient, no_gradient
     from rillet._src.transforms.tape import GradientTape, UnconnectedGradients
 else:
     export_lazily(globals())

@@ -169,7 +169,7 @@ def test_explain(folder):
     assert all(plan.kernels and not plan.host_steps for plan in plans)
 
 
-def test_tables_and_custom_gradients_are_refused(folder):
+def test_tables_are_refused_and_custom_gradients_are_kept(folder):
     model, x = tf.saved_model.load(folder), tf.constant(X)
     with pytest.raises(tf.errors.UnimplementedError, match="lookup table"):
         model.look_up(1)
@@ -178,8 +178,7 @@ def test_tables_and_custom_gradients_are_refused(folder):
     with tf.GradientTape() as tape:
         tape.watch(x)
         y = model.straight_through(x)
-    with pytest.raises(LookupError, match="custom_gradient"):
-        tape.gradient(y, x)
+    assert tape.gradient(y, x).numpy().tolist() == np.ones_like(X).tolist()
 
 
 def edited(folder, tmp_path, edit):

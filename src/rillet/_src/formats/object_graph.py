@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 from rillet._src.core import errors
 from rillet._src.core.convert import as_tensor
 from rillet._src.core.dims import BadInput
+from rillet._src.core.scope import init_scope
 from rillet._src.core.tensor import EagerTensor, Tensor, from_array
 from rillet._src.formats.checkpoint_reader import CheckpointReader
 from rillet._src.formats.saved_functions import RestoredConcreteFunction, RestoredFunction, SavedTrace
 from rillet._src.formats.structured_values import UnsupportedValue
 from rillet._src.graph import schemas
 from rillet._src.graph.schemas import Message
-from rillet._src.graph.wire_reader import Library
+from rillet._src.graph.wire_reader import Finder, Library
 from rillet._src.graph.wire_values import read_dtype, read_shape, read_tensor
 from rillet._src.ops.variable import Variable
 
@@ -75,7 +76,7 @@ class ObjectLoader:
         self._source = source
         self._meta_graph = meta_graph
         self._protos: list[Message] = list(meta_graph.object_graph_def.nodes)
-        self._library = Library(meta_graph.graph_def)
+        self._library = Library(meta_graph.graph_def, self._read_gradient)
         self._objects: dict[int, Any] = {}
         self._traces: dict[str, SavedTrace] = {}
         self._unfilled: list[tuple[Any, Message]] = []
@@ -161,6 +162,23 @@ class ObjectLoader:
             bound = [*map(self._capture, proto.bound_inputs)]
             self._traces[name] = SavedTrace(self._library, name, proto, bound, self._source)
         return self._traces[name]
+
+    def _read_gradient(self, name: str, inputs: Sequence[Tensor], find: Finder) -> Any:
+        from rillet._src.formats import saved_gradients  # few models have any
+
+        if name not in self._meta_graph.object_graph_def.concrete_functions:
+            return None
+        proto = self._concrete_function(name)
+        with init_scope():
+            bound = [
+                saved_gradients.ForwardValue(value.concrete_function, value.name)
+                if (value := self._proto(index).captured_tensor).name
+                else self._capture(index)
+                for index in proto.bound_inputs
+            ]
+        return saved_gradients.attach(
+            SavedTrace(self._library, name, proto, bound, self._source), inputs, find
+        )
 
     def _capture(self, index: int) -> Any:
         kind = self._proto(index).WhichOneof("kind")

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import copy
 import functools
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from rillet._src.core import dtypes, errors, table
 from rillet._src.core.dims import BadInput
-from rillet._src.core.op import Op
+from rillet._src.core.op import Call, Op
 from rillet._src.core.shape import TensorShape
 from rillet._src.core.spec import Spec
 from rillet._src.core.tensor import Tensor
@@ -18,6 +18,10 @@ from rillet._src.graph.schemas import Message
 from rillet._src.graph.wire_values import read_attribute, read_dtype, read_shape
 
 T = TypeVar("T")
+Finder: TypeAlias = Callable[[str, str], Tensor | None]
+"""From the names of a function and of one of its tensors to that tensor, if it is at hand."""
+GradientReader: TypeAlias = Callable[[str, Sequence[Tensor], Finder], tuple[Op, Sequence[Any]] | None]
+"""From a saved gradient function and its node's inputs to the node's op and further inputs, if it can."""
 
 MAX_CALL_DEPTH = 64
 _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS = 21
@@ -63,7 +67,11 @@ def by_name(node_defs: Sequence[Message], owner: str) -> dict[str, Message]:
 class Library:
     """The functions of a GraphDef. Each becomes a graph only when something calls it."""
 
-    def __init__(self, graph_def: Message) -> None:
+    def __init__(self, graph_def: Message, read_gradient: GradientReader | None = None) -> None:
+        self._read_gradient = read_gradient
+        self._gradients = {
+            g.registered_op_type: g.gradient_func for g in graph_def.library.registered_gradients
+        }
         self._definitions = {function.signature.name: function for function in graph_def.library.function}
         self._producer: int = graph_def.versions.producer
         self._find_op = functools.cache(table.find)
@@ -162,6 +170,8 @@ class Library:
     def _read_body(self, graph: Graph, definition: Message, inputs: Mapping[str, GraphTensor]) -> None:
         nodes: dict[str, Node] = {}
         outputs: dict[str, dict[str, list[GraphTensor]]] = {}
+        defined = by_name(definition.node_def, graph.name)
+        begun: set[str] = set()
 
         def resolve(reference: str) -> list[GraphTensor]:
             if reference in inputs:
@@ -174,10 +184,31 @@ class Library:
                 raise ValueError(f"{graph.name} uses {reference!r}, which nothing before it computes.")
             return tensors
 
-        for node_def in self._body(graph.name):
+        def find(function: str, name: str) -> Tensor | None:
+            """Nodes that only a gradient needs are added here, as long as they cannot spoil a plain call."""
+            source, _, index = name.partition(":")
+            if function != graph.name:
+                return None
+            if source not in defined:
+                return inputs.get(source, inputs.get(re.sub(r"\W", "_", source).lower()))
+            absent = lambda keys: [key for key in keys if key in defined and key not in nodes]
+            for key in in_dependency_order(
+                absent([source]), lambda k: absent(map(source_of, defined[k].input))
+            ):
+                node_def = defined[key]
+                if key in begun or self.missing_for_node(node_def) or self._has_effects(node_def):
+                    return None
+                add(node_def)
+            at = int(index) if index.isdecimal() else 0
+            return next(iter(nodes[source].outputs[at:]), None)
+
+        def add(node_def: Message) -> None:
+            if node_def.name in begun:
+                return
+            begun.add(node_def.name)
             references = list(node_def.input)
             tensors = [tensor for ref in references if not ref.startswith("^") for tensor in resolve(ref)]
-            node = nodes[node_def.name] = self.add_node(graph, node_def, tensors, node_def.name)
+            node = nodes[node_def.name] = self.add_node(graph, node_def, tensors, node_def.name, find)
             after = [ref[1:] for ref in references if ref.startswith("^") and ref[1:] not in inputs]
             if absent := [source for source in after if source not in nodes]:
                 raise ValueError(f"{graph.name} waits for {absent[0]!r}, which does not come before it.")
@@ -187,6 +218,9 @@ class Library:
                 outputs[node_def.name] = {r.name: [t] for r, t in zip(results, node.outputs, strict=True)}
             else:
                 outputs[node_def.name] = output_groups(node)
+
+        for node_def in self._body(graph.name):
+            add(node_def)
         for output in definition.signature.output_arg:
             graph.outputs += resolve(definition.ret.get(output.name, ""))
 
@@ -197,17 +231,39 @@ class Library:
             self._callees[key] = self.function(name, specs)
         return self._callees[key]
 
-    def add_node(self, graph: Graph, node_def: Message, inputs: Sequence[GraphTensor], name: str) -> Node:
+    def add_node(
+        self,
+        graph: Graph,
+        node_def: Message,
+        inputs: Sequence[GraphTensor],
+        name: str,
+        find: Finder = lambda function, name: None,
+    ) -> Node:
         """Append a node for which `missing_for_node` finds nothing."""
         op = self.op_of(node_def)
         assert op is not None
         try:
             attrs = op.signature.normalized(self._read_attributes(op, node_def, inputs))
-            if op.name == "IdentityN" and "_gradient_op_type" in node_def.attr:
-                op = _with_lost_gradient(op)
+            if "_gradient_op_type" in node_def.attr and not any(isinstance(a, Graph) for a in attrs.values()):
+                op, reads = self._with_own_gradient(op, node_def, inputs, find)
+                inputs = [*inputs, *reads]
             return graph.add_node(op, inputs, attrs, name)
         except BadInput as fault:
             raise ValueError(f"Node {node_def.name!r} of {graph.name}: {op.name}: {fault}") from None
+
+    def _with_own_gradient(
+        self, op: Op, node_def: Message, inputs: Sequence[GraphTensor], find: Finder
+    ) -> tuple[Op, Sequence[GraphTensor]]:
+        """For a node that names a gradient. To differentiate it as its op would give a wrong result."""
+        name = node_def.attr["_gradient_op_type"].s.decode(errors="replace")
+        saved = op.name == "IdentityN" and name in self._gradients
+        if (
+            saved
+            and self._read_gradient
+            and (read := self._read_gradient(self._gradients[name], inputs, find))
+        ):
+            return read
+        return op.with_gradient(functools.partial(_registered_gradient, name), range(len(inputs))), ()
 
     def _read_attributes(self, op: Op, node_def: Message, inputs: Sequence[GraphTensor]) -> dict[str, Any]:
         if node_def.op in self._definitions:
@@ -256,13 +312,10 @@ def output_groups(node: Node) -> dict[str, list[GraphTensor]]:
     return groups
 
 
-@functools.cache
-def _with_lost_gradient(identity: Op) -> Op:
-    """The mark that `tf.custom_gradient` leaves. To pass gradients through it would give wrong ones."""
-
-    def refuse(*arguments: Any) -> NoReturn:
-        raise LookupError("A loaded graph has a tf.custom_gradient here, and those are not supported.")
-
-    marked = copy.copy(identity)
-    marked.vjp, marked.linear, marked.plans = refuse, False, {}
-    return marked
+def _registered_gradient(name: str, call: Call, *upstream: Any) -> Sequence[Any]:
+    if name not in table.registered_gradients:
+        raise LookupError(
+            f"A loaded graph has a tf.custom_gradient or a gradient override here, {name!r}, but not all "
+            "that its gradient function needs. Supply one with tf.RegisterGradient."
+        )
+    return table.registered_gradients[name](call, *upstream)

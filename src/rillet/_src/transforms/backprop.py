@@ -29,8 +29,12 @@ class UnconnectedGradients(enum.Enum):
     ZERO = "zero"
 
 
+def _find_vjp(op: Op) -> Callable[..., Sequence[Any]] | None:
+    return op.vjp or registered_gradients.get(op.name)
+
+
 def vjp_of(op: Op) -> Callable[..., Sequence[Any]]:
-    vjp = op.vjp or registered_gradients.get(op.name)
+    vjp = _find_vjp(op)
     if vjp is None:
         raise LookupError(
             f"No gradient is defined for the op {op.name}. Use tf.stop_gradient to go around it."
@@ -75,10 +79,8 @@ class Record(Recorder):
 
     def dead_ends(self) -> set[int]:
         """The ids of the outputs of the recorded ops that have no derivative."""
-        entries = (
-            entry for entry in self._entries if not (entry[0].vjp or entry[0].name in registered_gradients)
-        )
-        return {id(tensor) for entry in entries for tensor in entry[3]}
+        entries = (outputs for op, _, _, outputs in self._entries if _find_vjp(op) is None)
+        return {id(tensor) for outputs in entries for tensor in outputs}
 
     def backward(
         self,
