@@ -1,5 +1,8 @@
 """Custom and registered gradients, `tf.gradients`, the checker, and guards by `tf.where`."""
 
+import functools
+import gc
+import itertools
 import weakref
 
 import numpy as np
@@ -401,3 +404,73 @@ def test_cross_entropy_gradient_with_labels_that_do_not_sum_to_one():
     )
     analytic, numeric = tf.test.compute_gradient(tf.nn.softmax_cross_entropy_with_logits, [labels, logits])
     np.testing.assert_allclose(analytic, numeric, atol=1e-6)
+
+
+@both_ways
+def test_a_custom_gradient_keeps_nothing_alive(run):
+    def train_once():
+        v = tf.Variable([1.0] * 11)
+        f = tf.custom_gradient(lambda x: (x * v, lambda g, variables: (g * v, [g * x])))
+        reverse(run(f))(tf.ones([11]))
+        return weakref.ref(v)
+
+    variable = train_once()
+    gc.collect()
+    assert variable() is None
+
+
+def test_recompute_grad_saves_memory_in_compiled_code():
+    w, x = tf.Variable(np.eye(64, dtype=np.float32)), tf.ones([2048, 64])
+
+    def block(x):
+        return functools.reduce(lambda y, _: tf.tanh(y @ w), range(6), x)
+
+    def training(block):
+        def gradient(x):
+            with tf.GradientTape() as tape:
+                y = functools.reduce(lambda y, _: block(y), range(6), x)
+            return tape.gradient(y, w)
+
+        return compiled(gradient)
+
+    plain, lean = training(block), training(tf.recompute_grad(block))
+    close(lean(x), plain(x).numpy(), rtol=1e-4)
+    assert tf.explain(lean, x).arena_bytes < 0.6 * tf.explain(plain, x).arena_bytes
+
+
+def test_gradients_of_a_loop_and_a_branch():
+    steps = tf.Variable(0)
+
+    def body(i, y):
+        steps.assign_add(1)
+        return i + 1, tf.cond(i > 0, lambda: y * y, lambda: y)
+
+    @compiled
+    def f(x):
+        y = tf.while_loop(lambda i, y: i < 3, body, (tf.constant(0), x))[1]
+        (slope,) = tf.gradients(y, x)
+        return [y, slope, *tf.gradients(slope, x)]
+
+    close(f(tf.constant(2.0)), [16, 32, 48])
+    assert int(steps) == 3
+
+
+@both_ways
+def test_a_custom_gradient_may_be_sparse(run):
+    weights = tf.Variable([[1.0], [2.0], [3.0]])
+    rows = tf.custom_gradient(lambda t, at: (tf.gather(t, at), lambda g: (tf.IndexedSlices(g * 2, at), None)))
+    with tf.GradientTape() as tape:
+        y = run(lambda at: rows(weights, at))(tf.constant([2, 2]))
+    gradient = tape.gradient(y, weights)
+    assert isinstance(gradient, tf.IndexedSlices)
+    close(gradient, [[0], [0], [4]])
+
+
+@both_ways
+def test_a_list_is_differentiable_in_every_mode(run):
+    def f(x):
+        items = tf.TensorArray(tf.float32, 2, clear_after_read=False).write(0, x * x).write(1, x)
+        return items.read(0) * items.read(1) + items.read(0)
+
+    for outer, inner in itertools.product([reverse, forward], repeat=2):
+        close(run(outer(inner(f)))(tf.constant(2.0)), 14)

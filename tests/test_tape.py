@@ -213,3 +213,24 @@ def test_a_long_chain_does_not_recurse():
         for _ in range(5000):
             y = y * 1.0001
     assert float(tape.gradient(y, x)) == pytest.approx(1.0001**5000)
+
+
+def test_integer_sources_and_watching_twice():
+    x, count = tf.constant(3.0), tf.constant(2)
+    with tf.GradientTape() as tape:
+        tape.watch([x, count])
+        y = x * x
+        tape.watch([x, y])
+        z = y * tf.cast(count, tf.float32)
+    of_x, of_count = tape.gradient(z, [x, count])
+    assert (float(of_x), of_count) == (12, None)
+
+
+def test_a_retained_tape_serves_several_passes_as_one_use():
+    x = tf.Variable(3.0)
+    with tf.GradientTape() as tape:
+        y = x * x
+    with tape.retained():
+        assert [float(tape.gradient(y, x, seed)) for seed in (1.0, 2.0)] == [6, 12]
+    with pytest.raises(RuntimeError, match="persistent"):
+        tape.jacobian(y, x)

@@ -51,6 +51,7 @@ if TYPE_CHECKING:
         transpose,
         unstack,
     )
+    from rillet._src.api.complex_numbers import complex
     from rillet._src.api.creation import (
         constant,
         convert_to_tensor,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from rillet._src.namespace import export_lazily
 
 if TYPE_CHECKING:
+    from rillet._src.api.complex_numbers import complex
     from rillet._src.api.pointwise import cast
     from rillet._src.core.dtypes import (
         DType,

@@ -6,6 +6,7 @@ from rillet._src.namespace import export_lazily
 
 if TYPE_CHECKING:
     from rillet._src.api.arrays import unsorted_segment_sum
+    from rillet._src.api.complex_numbers import angle, conj, imag, real
     from rillet._src.api.nn import log_softmax, softmax
     from rillet._src.api.pointwise import (
         abs,

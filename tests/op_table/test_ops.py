@@ -26,6 +26,7 @@ SELECTIONS = {
     "case": lambda case: not case.error,
     "bad_case": lambda case: case.error,
     "gradient_case": catalogue.has_gradient,
+    "sliced_gradient_case": catalogue.has_gradient,  # too slow for more than the quick slice
 }
 
 
@@ -33,7 +34,8 @@ def pytest_generate_tests(metafunc):
     for argument, wanted in SELECTIONS.items():
         if argument in metafunc.fixturenames:
             cases = catalogue.all_cases()
-            names = cases if metafunc.config.getoption("--full") else sorted(catalogue.quick_slice())
+            whole = metafunc.config.getoption("--full") and not argument.startswith("sliced")
+            names = cases if whole else sorted(catalogue.quick_slice())
             metafunc.parametrize(argument, [pytest.param(cases[n], id=n) for n in names if wanted(cases[n])])
 
 
@@ -279,6 +281,14 @@ def test_every_mode_eager(gradient_case):
 def test_every_mode_compiled(gradient_case):
     plane = plane_of(gradient_case)
     plane.check(rillet.function(plane.derivatives, autograph=False)(*plane.origin))
+
+
+@pytest.mark.full
+def test_every_mode_around_a_call(sliced_gradient_case):
+    plane = Plane(
+        sliced_gradient_case, rillet.function(forward(rillet, sliced_gradient_case), autograph=False)
+    )
+    plane.check(plane.derivatives(*plane.origin))
 
 
 def raised_by(function, *arguments):

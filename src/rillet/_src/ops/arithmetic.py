@@ -383,7 +383,7 @@ def _conjugate(x: Tensor) -> Tensor:
     return Conj(x) if x.dtype.is_complex else x
 
 
-def _complex_abs_rule(x: Spec, Tout: DType) -> Dims | None:
+def real_part_rule(x: Spec, Tout: DType) -> Dims | None:
     if Tout is not x.dtype.real_dtype:
         raise BadType(f"needs Tout to be {x.dtype.real_dtype.name} for {x.dtype.name}, got {Tout.name}")
     return x.extents
@@ -397,7 +397,7 @@ def _complex_abs_vjp(call: Call, g: Tensor) -> list[Tensor]:
 ComplexAbs = Op(
     "ComplexAbs",
     "x: T -> y: Tout; T: {complex} = complex64; Tout: {float32, float64} = float32",
-    rule=_complex_abs_rule,
+    rule=real_part_rule,
     any_rank=True,
     kernel=lambda x, Tout: np.abs(x),
     vjp=_complex_abs_vjp,

@@ -14,7 +14,7 @@ from rillet._src.core import nest
 from rillet._src.core.convert import as_tensor
 from rillet._src.core.dispatch import dispatch
 from rillet._src.core.op import Call, Op
-from rillet._src.core.scope import thread, tracing
+from rillet._src.core.scope import recording, thread, tracing
 from rillet._src.core.tensor import EagerTensor, Tensor
 from rillet._src.graph.graph import Graph, replay
 from rillet._src.ops import reductions, shapes, views
@@ -102,7 +102,15 @@ def with_backward(
         backward = traced = _Traced(trace, results, function, origin)
         reads = traced.reads
     op = carrier(len(results), len(sources), backward)
-    return dispatch(op, [*results, *sources, *reads], {})[: len(results)]
+    inputs = [*results, *sources, *reads]
+    if trace is not None:
+        return dispatch(op, inputs, {})[: len(results)]
+    with recording(()):  # the op of the table has its plans ready
+        outputs = dispatch(views.IdentityN, inputs, {})
+    for recorder in thread.scope.recorders:
+        if recorder.follows(inputs):
+            recorder.record(op, inputs, {}, outputs)
+    return outputs[: len(results)]
 
 
 class _BackwardGraph(Graph):

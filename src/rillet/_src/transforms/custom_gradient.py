@@ -13,7 +13,7 @@ from rillet._src.core.convert import as_tensor
 from rillet._src.core.scope import Recorder, recording, thread
 from rillet._src.core.tensor import Tensor
 from rillet._src.graph.graph import Graph
-from rillet._src.ops import views
+from rillet._src.ops import logic, reductions, views
 from rillet._src.ops.variable import note_access
 from rillet._src.transforms import vspace
 from rillet._src.transforms.backprop import Record
@@ -190,13 +190,26 @@ class _Reads(Recorder):
         ]
 
 
+def _after(upstream: Sequence[Tensor], arguments: Any) -> Any:
+    """The same values, made to depend on `upstream`. The compiler would otherwise reuse the first run."""
+    numbers = [gradient for gradient in upstream if gradient.dtype in INEXACT]
+    if thread.scope.trace is None or not numbers:
+        return arguments
+    probe = reductions.Sum(views.Reshape(numbers[0], [-1])[:1], 0)
+    always = logic.Equal(probe, 0) | logic.NotEqual(probe, 0)
+    leaves, structure = nest.flatten_with_structure(arguments)
+    return structure.unflatten(
+        [logic.SelectV2(always, x, 0) if isinstance(x, Tensor) and x.dtype in INEXACT else x for x in leaves]
+    )
+
+
 def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
     """`f`, which keeps none of its intermediate values for the backward pass, and runs again during it."""
 
     @functools.wraps(f, updated=())
     def recomputed(*args: Any, **kwargs: Any) -> Any:
-        def run() -> tuple[_Results, list[Tensor]]:
-            results = _Results(f(*args, **kwargs))
+        def run(arguments: Any) -> tuple[_Results, list[Tensor]]:
+            results = _Results(f(*arguments[0], **arguments[1]))
             return results, [*map(views.Identity, results.tensors)]  # a result may be an argument
 
         def backward(upstream: Sequence[Tensor]) -> Gradients:
@@ -204,12 +217,12 @@ def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
             for source in sources:
                 record.track(source)
             with recording((*thread.scope.recorders, record)):
-                targets = run()[1]
+                targets = run(_after(upstream, (args, kwargs)))[1]
             return record.backward([*zip(targets, upstream, strict=True)], sources, consume=True)
 
         reads = _Reads(thread.scope.recorders)
         with recording((reads,)):
-            results, tensors = run()
+            results, tensors = run((args, kwargs))
         sources = reads.sources()
         return results.replaced(with_backward(tensors, sources, backward) if sources else tensors)
 
