@@ -79,7 +79,7 @@ def test_attention_on_200_lengths(real_tf, loads, order, masked, gradient):
         x, before = values(2, length, 16), len(loads)
         assert_close(ours(x), theirs(x.numpy()), length)
         compiled_at += [int(length)] * (len(loads) > before)
-    assert len(set(compiled_at) - {1}) <= 3, compiled_at
+    assert compiled_at == list(ORDERS[order][:3])
 
 
 TWO_MATRICES = {
