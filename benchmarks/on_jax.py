@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from workloads import HEADS, ODE_DT, RATE, Entry
+from workloads import CLIP_NORM, HEADS, ODE_DT, OWN_GRADIENTS, RATE, Entry
 
 jax.config.update("jax_cpu_enable_async_dispatch", False)  # faster when every result is read
 
@@ -100,6 +100,21 @@ def pricing(spot, strike, years, sigma):
     return price + delta + vega
 
 
+def hvp(p, x, y, *direction):
+    (loss, _), (_, products) = jax.jvp(lambda p: jax.value_and_grad(mlp)(p, x, y), (p,), (list(direction),))
+    return loss, products
+
+
+def per_example(p, x, y):
+    def clipped(x, y):
+        loss, grads = jax.value_and_grad(mlp)(p, x, y)
+        length = jnp.sqrt(sum(jnp.square(g).sum() for g in grads))
+        scale = CLIP_NORM / jnp.maximum(length, CLIP_NORM)
+        return loss, [g * scale for g in grads]
+
+    return jax.tree.map(lambda rows: rows.mean(0), jax.vmap(clipped)(x, y))
+
+
 def build(mode, model, params, input_sets):
     function = globals()[model]
     if mode == "unrolled":
@@ -112,8 +127,10 @@ def build(mode, model, params, input_sets):
         compiled = jax.jit(function)
         return Entry(lambda i: np.asarray(compiled(*sets[i])))
 
+    with_gradients = function if model in OWN_GRADIENTS else jax.value_and_grad(function)
+
     def update(p, velocity, *arrays):
-        loss, grads = jax.value_and_grad(function)(p, *arrays, *static)
+        loss, grads = with_gradients(p, *arrays, *static)
         velocity = [0.9 * m + g for m, g in zip(velocity, grads, strict=True)]
         return loss, [w - RATE * m for w, m in zip(p, velocity, strict=True)], velocity
 

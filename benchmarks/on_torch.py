@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from workloads import HEADS, ODE_DT, RATE, Entry
+from workloads import CLIP_NORM, HEADS, ODE_DT, OWN_GRADIENTS, RATE, Entry
 
 
 def cross_entropy(logits, y):
@@ -89,6 +89,24 @@ def pricing(spot, strike, years, sigma):
     return price + delta + vega
 
 
+def hvp(p, x, y, *direction):
+    (_, loss), (products, _) = torch.func.jvp(
+        lambda p: torch.func.grad_and_value(mlp)(p, x, y), (p,), (list(direction),)
+    )
+    return loss, products
+
+
+def per_example(p, x, y):
+    def clipped(x, y):
+        grads, loss = torch.func.grad_and_value(mlp)(p, x[None], y[None])
+        length = torch.sqrt(sum(g.square().sum() for g in grads))
+        scale = CLIP_NORM / length.clamp(min=CLIP_NORM)
+        return loss, [g * scale for g in grads]
+
+    losses, grads = torch.func.vmap(clipped)(x, y)
+    return losses.mean(), [g.mean(0) for g in grads]
+
+
 NOT_COMPILED = {"pinn": "no double backward", "ode": "unrolls every step", "lstm": "already one fused kernel"}
 
 
@@ -116,8 +134,13 @@ def build(mode, model, params, input_sets):
 
     def step(i):
         optimizer.zero_grad()
-        loss = function(p, *sets[i])
-        loss.backward()
+        if model in OWN_GRADIENTS:
+            loss, grads = function([w.detach() for w in p], *sets[i])
+            for w, g in zip(p, grads, strict=True):
+                w.grad = g.contiguous()  # the fused update reads it in the parameter's layout
+        else:
+            loss = function(p, *sets[i])
+            loss.backward()
         optimizer.step()
         return loss.detach().numpy()
 

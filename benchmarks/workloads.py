@@ -13,6 +13,7 @@ Data = tuple[Arrays, Arrays]  # (trainable parameters, inputs)
 RATE = 1e-3
 HEADS = 4
 ODE_DT = 0.01
+CLIP_NORM = 7.0  # about the median norm of an example's gradient
 INPUT_SETS = 5  # the last is never timed
 
 
@@ -45,6 +46,8 @@ WORKLOADS = {
     "pinn": Workload("compiled", "pinn", dict(points=1024, widths=[1, 32, 32, 32, 1])),
     "ode": Workload("compiled", "ode", dict(systems=16, steps=500)),
     "pricing": Workload("compiled", "pricing", dict(options=1_000_000)),
+    "hvp": Workload("compiled", "hvp", dict(batch=64, widths=[784, 256, 128, 10])),
+    "per_example": Workload("compiled", "per_example", dict(batch=64, widths=[64, 128, 64, 10])),
     "mobilenet": Workload("serve", "MobileNetV2", dict(batch=1, side=224)),
     "resnet": Workload("serve", "ResNet50", dict(batch=1, side=224)),
     "efficientnet": Workload("serve", "EfficientNetB0", dict(batch=1, side=224)),
@@ -115,6 +118,18 @@ def pricing(options: int) -> Data:
     return [], [uniform(low, high, options) for low, high in ranges]
 
 
+def hvp(batch: int, widths: list[int]) -> Data:
+    params, inputs = mlp(batch, widths)
+    return params, inputs + dense(*widths)  # and a direction, shaped like the parameters
+
+
+def per_example(batch: int, widths: list[int]) -> Data:
+    return mlp(batch, widths)
+
+
+OWN_GRADIENTS = ("hvp", "per_example")
+"""These models give a loss and what stands for its gradients in the update."""
+
 DATA: dict[str, Callable[..., Data]] = {
-    f.__name__: f for f in (ops, mlp, cnn, lstm, transformer, pinn, ode, pricing)
+    f.__name__: f for f in (ops, mlp, cnn, lstm, transformer, pinn, ode, pricing, hvp, per_example)
 }
