@@ -224,13 +224,3 @@ def test_integer_sources_and_watching_twice():
         z = y * tf.cast(count, tf.float32)
     of_x, of_count = tape.gradient(z, [x, count])
     assert (float(of_x), of_count) == (12, None)
-
-
-def test_a_retained_tape_serves_several_passes_as_one_use():
-    x = tf.Variable(3.0)
-    with tf.GradientTape() as tape:
-        y = x * x
-    with tape.retained():
-        assert [float(tape.gradient(y, x, seed)) for seed in (1.0, 2.0)] == [6, 12]
-    with pytest.raises(RuntimeError, match="persistent"):
-        tape.jacobian(y, x)

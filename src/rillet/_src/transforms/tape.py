@@ -119,10 +119,9 @@ class GradientTape(Record):
         """The derivative of each element of `target` with respect to each element of each source."""
         from rillet._src.transforms.jacobian import jacobian
 
-        with self.retained():
-            return jacobian(
-                self, target, sources, unconnected_gradients, parallel_iterations, experimental_use_pfor
-            )
+        return jacobian(
+            self, target, sources, unconnected_gradients, parallel_iterations, experimental_use_pfor
+        )
 
     def batch_jacobian(
         self,
@@ -135,33 +134,13 @@ class GradientTape(Record):
         """The Jacobian of each row of `target` with respect to the same row of `source`."""
         from rillet._src.transforms.jacobian import batch_jacobian
 
-        with self.retained():
-            return batch_jacobian(
-                self, target, source, unconnected_gradients, parallel_iterations, experimental_use_pfor
-            )
+        return batch_jacobian(
+            self, target, source, unconnected_gradients, parallel_iterations, experimental_use_pfor
+        )
 
     def _check_unused(self) -> None:
         if self._used:
             raise RuntimeError("This tape has been used. Pass persistent=True to differentiate again.")
-
-    @contextlib.contextmanager
-    def retained(self) -> Iterator[None]:
-        """Let a `with` block call `gradient` any number of times, as one use of the tape.
-
-        `jacobian` and `batch_jacobian` run in one. The block may nest, and may call `gradient` while it
-        traces a graph of its own.
-        """
-        self._check_unused()
-        if self._persistent:
-            yield
-            return
-        self.__exit__()
-        self._persistent = True
-        try:
-            yield
-        finally:
-            self._persistent, self._used = False, True
-            self.clear()
 
 
 def seeds_for(
