@@ -362,3 +362,17 @@ def test_partitioned_call_as_a_raw_op():
     for args in [x, x], [tf.constant(3)], [tf.ones([2])]:
         with pytest.raises(tf.errors.InvalidArgumentError):
             tf.raw_ops.PartitionedCall(args=args, Tout=[tf.float32], f=square)
+
+
+def test_repeated_calls_with_nests_and_arrays_keep_their_meaning():
+    f = tf.function(lambda parts, scale: {"y": (parts["b"] - parts["a"][0]) * scale, "same": parts["b"]})
+    for _ in range(3):
+        source = np.array([[5.0, 7.0], [0.0, 1.0]], np.float32).T
+        result = f({"b": source, "a": Pair(tf.ones([2]), np.float32(0))}, 2.0)
+        source[:] = 0
+        assert values(result) == {"y": [[8, -2], [12, 0]], "same": [[5, 0], [7, 1]]}
+        assert np.signbit(f({"b": tf.ones([]), "a": [np.float32(0)]}, -0.0)["y"].numpy())
+        assert not np.signbit(f({"b": tf.ones([]), "a": [np.float32(0)]}, 0.0)["y"].numpy())
+    declared = tf.function(lambda x: x + 1, input_signature=[tf.TensorSpec([None])])
+    for given in (np.ones(2), np.ones(2, np.float32), [1.0, 1.0]) * 3:
+        assert (declared(given).dtype, values(declared(given))) == (tf.float32, [2, 2])

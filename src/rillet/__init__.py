@@ -10,6 +10,7 @@ newaxis = None
 if TYPE_CHECKING:
     from rillet import (
         autodiff,
+        autograph,
         compat,
         config,
         debugging,
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
         zeros_like,
     )
     from rillet._src.api.debugging import Assert, no_op
+    from rillet._src.api.effects import control_dependencies, print
     from rillet._src.api.explain import explain
     from rillet._src.api.linalg import matmul
     from rillet._src.api.module import Module
@@ -175,6 +177,7 @@ if TYPE_CHECKING:
     )
     from rillet._src.transforms.custom_gradient import custom_gradient, grad_pass_through, recompute_grad
     from rillet._src.transforms.function import function
+    from rillet._src.transforms.python_calls import numpy_function, py_function
     from rillet._src.transforms.graph_gradients import gradients, hessians
     from rillet._src.transforms.registry import RegisterGradient, no_gradient
     from rillet._src.transforms.tape import GradientTape, UnconnectedGradients

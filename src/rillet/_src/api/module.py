@@ -9,6 +9,7 @@ from typing import Any
 
 from rillet._src.core import names, nest
 from rillet._src.ops.variable import Variable
+from rillet._src.transforms.autograph.conversion import converted
 
 _WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])")
 
@@ -62,7 +63,7 @@ class Module:
         @functools.wraps(method)
         def scoped(self: Module, /, *args: Any, **kwargs: Any) -> Any:
             with self.name_scope:
-                return method(self, *args, **kwargs)
+                return converted(method)(self, *args, **kwargs)
 
         return scoped
 

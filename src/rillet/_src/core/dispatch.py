@@ -48,6 +48,10 @@ def _intercept(scope: Scope, op: Op, inputs: Sequence[Tensor], attrs: Attrs) -> 
         # Its parts are recorded in its place, so the backward pass never has to rerun it.
         infer(op, [tensor._spec for tensor in inputs], attrs)
         return apply(op, op.formula, inputs, attrs)
+    if following and op.prepare is not None:
+        infer(op, [tensor._spec for tensor in inputs], attrs)
+        if (prepared := op.prepare(op, inputs, attrs)) is not None:
+            return prepared
     outputs = execute(op, inputs, attrs) if scope.trace is None else scope.trace.process(op, inputs, attrs)
     for recorder in following:
         recorder.record(op, inputs, attrs, outputs)
@@ -83,7 +87,7 @@ def _execute_unplanned(op: Op, inputs: Sequence[Tensor], attrs: Attrs) -> list[T
 
 
 def _remember(op: Op, inputs: Sequence[EagerTensor], attrs: Attrs, plan: Plan) -> None:
-    if any(op.signature.attrs[name].kind in ("tensor", "func") for name in attrs):
+    if op.calls_python or any(op.signature.attrs[name].kind in ("tensor", "func") for name in attrs):
         return  # the table would keep them alive
     if any(isinstance(value, list | np.ndarray | Tensor) for value in attrs.values()):
         return
@@ -128,7 +132,7 @@ def host_plan(op: Op, types: Sequence[Any], attrs: Attrs) -> Plan:
     if op.kernel is None:
         return functools.partial(_expand, op, attrs)
     kernel = op.kernel
-    if op.callee is not None:  # it runs other ops, and the quiet context is not re-entrant
+    if op.function_attrs or op.calls_python:  # it runs other ops, and `quietly` is not re-entrant
         return lambda tensors: [
             *map(EagerTensor, apply(op, kernel, [t._array for t in tensors], attrs), types)
         ]

@@ -89,7 +89,8 @@ def infer_values(op: Op, inputs: Sequence[Spec], attrs: Attrs) -> list[Spec]:
     outputs = infer(op, inputs, attrs)
     if (
         op.stateful
-        or op.callee is not None
+        or op.function_attrs
+        or op.calls_python
         or op.kernel is None
         or not all(_is_small(spec) and spec.value is None for spec in outputs)
     ):

@@ -26,6 +26,14 @@ class Call(NamedTuple):
     """Per input: whether anybody wants its gradient."""
 
 
+class Narrowed(NamedTuple):
+    """A call of an op cut down to some of its outputs: the positions of what stays, and new attributes."""
+
+    inputs: Sequence[int]
+    attrs: Attrs
+    outputs: Sequence[int]
+
+
 def no_gradient(call: Call, *upstream: Any) -> list[None]:
     """The `vjp` of an op through which no gradient flows."""
     return [None] * len(call.inputs)
@@ -66,10 +74,17 @@ class Op:
     """Whether an eager call (with these `Spec`s) is compiled although there is a kernel or a formula."""
     stateful: bool = False
     """Runs in program order, and is never pruned, merged or folded."""
+    calls_python: bool = False
+    """Whether its kernel runs the user's code, which may run other ops."""
     access: Literal["read", "write"] | None = None
     """For the two ops through which the compiler sees a variable: (handle) -> value, and (handle, value)."""
     callee: str | None = None
     """For a call: the attribute that holds the graph which is applied to the inputs."""
+    narrow: Callable[[Attrs, Sequence[int]], Narrowed] | None = None
+    """For a loop or a branch: the least call that gives the outputs at these positions, and its effects."""
+    prepare: Callable[[Op, Sequence[Tensor], Attrs], list[Tensor] | None] | None = None
+    """When a recorder follows it: applies a call that also gives what its derivatives need, and returns the
+    original outputs. None says that this call does already."""
     vjp: Callable[..., Sequence[Any]] | None = None
     """From a `Call` and one gradient per output (None for zero, never all None) to one per flat input."""
     jvp: Callable[..., Sequence[Any]] | None = None
@@ -107,10 +122,17 @@ class Op:
             if argument.name in self.static
         )
 
+    @cached_property
+    def function_attrs(self) -> tuple[str, ...]:
+        """The attributes that hold the graphs which it runs."""
+        return tuple(attribute.name for attribute in self.signature.stored if attribute.kind == "func")
+
     def with_gradient(self, vjp: Callable[..., Sequence[Any]], differentiated: range) -> Op:
         """A twin outside the table, which runs and is saved as this op but is differentiated by `vjp`."""
         twin = copy.copy(self)
         twin.vjp, twin.jvp, twin.differentiated = vjp, None, differentiated
+        twin.batch = None  # `vjp` is written for one example
+        twin.plans = {}  # a plan would keep `vjp` alive, and all that it closes over
         return twin
 
     def is_inert(self, position: int) -> bool:

@@ -9,7 +9,7 @@ from rillet._src.core import errors
 from rillet._src.core.dims import BadInput
 from rillet._src.core.dispatch import dispatch
 from rillet._src.core.inference import failure, infer_values
-from rillet._src.core.locations import Origin, current_origin, on_behalf_of
+from rillet._src.core.locations import Origin, current_origin, on_behalf_of, show
 from rillet._src.core.names import naming
 from rillet._src.core.op import Op, no_gradient
 from rillet._src.core.scope import Trace
@@ -108,7 +108,8 @@ class GraphTensor(Tensor):
     def _out_of_scope(self) -> str:
         return (
             f"{self!r} is out of scope: it was made while tracing {self.graph.name} and has no value here. "
-            "Return it from that function, or store it in a tf.Variable."
+            "Return it from there, or store it in a tf.Variable or a tf.TensorArray."
+            + (f" It was created at:\n{show(self.op.origin)}" if self.op.origin else "")
         )
 
     def numpy(self) -> NoReturn:
@@ -119,7 +120,8 @@ class GraphTensor(Tensor):
 
     def __bool__(self) -> NoReturn:
         raise errors.OperatorNotAllowedInGraphError(
-            f"{self!r} is being traced, so it cannot be used as a Python bool. Use tf.where."
+            f"{self!r} is being traced, so it cannot be used as a Python bool here. Use tf.cond or "
+            "tf.where, or an `if` or `while` statement in code that AutoGraph converts."
         )
 
     def __repr__(self) -> str:
@@ -238,10 +240,22 @@ class Graph(Trace):
         return f"<Graph {self.name} with {len(self.nodes)} nodes>"
 
 
+def graphs_of(op: Op, attrs: Attrs) -> list[Graph]:
+    """The graphs that a call, a loop or a branch runs."""
+    values = [attrs[name] for name in op.function_attrs]
+    return [graph for value in values for graph in (value if isinstance(value, tuple) else [value])]
+
+
+def _any_effects(graph: Graph) -> bool:
+    if has_effects not in graph.derived:
+        graph.derived[has_effects] = any(map(has_effects, graph.nodes))
+    return bool(graph.derived[has_effects])
+
+
 def has_effects(node: Node) -> bool:
     """Whether the node must run even if nothing uses its outputs."""
-    if node.op.callee is not None:
-        return any(map(has_effects, node.attrs[node.op.callee].nodes))
+    if node.op.function_attrs:
+        return any(map(_any_effects, graphs_of(node.op, node.attrs)))
     return node.op.stateful and node.op.access != "read"
 
 

@@ -8,11 +8,13 @@ from typing import Any, TypeAlias
 
 from rillet._src.core import dtypes
 from rillet._src.core.convert import as_tensor
+from rillet._src.core.locations import on_behalf_of
 from rillet._src.core.op import Call, Op, no_gradient
 from rillet._src.core.scope import Recorder
 from rillet._src.core.signature import Attrs
 from rillet._src.core.table import registered_gradients
 from rillet._src.core.tensor import Tensor
+from rillet._src.graph.graph import GraphTensor
 from rillet._src.ops import arithmetic, joining, variable_ops, views
 from rillet._src.ops.indexed_slices import IndexedSlices
 from rillet._src.transforms import vspace
@@ -108,9 +110,11 @@ class Record(Recorder):
                 upstream = [
                     None if id(y) in stops else g for y, g in zip(call.outputs, upstream, strict=True)
                 ]
-            for tensor, needed, gradient in zip(
-                call.inputs, call.needs, _vjp(op, call, upstream), strict=True
-            ):
+            if type(output := call.outputs[0]) is GraphTensor:
+                gradients = on_behalf_of(output.op.origin, _vjp, op, call, upstream)
+            else:
+                gradients = _vjp(op, call, upstream)
+            for tensor, needed, gradient in zip(call.inputs, call.needs, gradients, strict=True):
                 if needed and gradient is not None:
                     sums.add(id(tensor), gradient)
         return [sums.total(id(source), True) for source in sources]

@@ -7,8 +7,11 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from rillet._src.core import errors, nest
 from rillet._src.core.backend import Runner
+from rillet._src.core.convert import as_tensor
 from rillet._src.core.dtypes import DType
 from rillet._src.core.scope import init_scope, thread
 from rillet._src.core.spec import Array
@@ -32,7 +35,7 @@ class GraphCallable:
     """Something that is called by running a graph. A repeated eager call goes straight to its runner."""
 
     def __init__(self) -> None:
-        self._shortcuts: dict[tuple[Any, ...], _Shortcut] = {}
+        self._shortcuts: dict[tuple[Any, ...], _Shortcut | None] = {}
 
     def _resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[ConcreteFunction, Inputs]:
         """The graph that serves a call, and its arguments."""
@@ -56,7 +59,12 @@ class GraphCallable:
             elif type(value) in _SIMPLE:
                 key += (type(value), value)
             else:
-                return self._call(args, kwargs)
+                parts: list[Any] = []
+                found: list[Array] = []
+                if not _describe(value, parts, found):
+                    return self._call(args, kwargs)
+                key += (*parts,)
+                arrays += (*found,)
         shortcut = self._shortcuts.get(key)
         if shortcut is None:
             return self._call_and_remember(key, args, kwargs)
@@ -73,27 +81,41 @@ class GraphCallable:
         return function._apply(inputs)
 
     def _call_and_remember(self, key: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        positions: dict[int, int] = {}
+        function, inputs = self._resolve(args, kwargs)
+        if key not in self._shortcuts:
+            if len(self._shortcuts) >= SHAPES_PER_FUNCTION:
+                self._shortcuts.clear()
+            self._shortcuts[key] = self._shortcut(function, args, kwargs)
+        return function._apply(inputs)
+
+    def _shortcut(
+        self, function: ConcreteFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Shortcut | None:
+        """None if the graph's arguments are not just the call's own tensors and arrays."""
+        positions: dict[int, Tensor] = {}
 
         def distinct(value: Any) -> Any:
             """A new object for each tensor, which shows where it goes even if it was passed twice."""
-            if type(value) is EagerTensor:
-                value = EagerTensor(value._array, value.dtype)
-                positions[id(value)] = len(positions)
+            if isinstance(value, EagerTensor | np.ndarray | np.number):
+                value = EagerTensor((tensor := as_tensor(value)._materialized())._array, tensor.dtype)
+                positions[id(value)] = value
+            elif isinstance(value, dict):
+                return {name: distinct(item) for name, item in value.items()}
+            elif isinstance(value, list | tuple):
+                return getattr(value, "_make", type(value))(map(distinct, value))
             return value
 
-        args, kwargs = tuple(map(distinct, args)), {name: distinct(value) for name, value in kwargs.items()}
-        function, inputs = self._resolve(args, kwargs)
-        order = [positions.get(id(tensor), -1) for tensor in inputs.tensors]
-        if sorted(order) != list(range(len(positions))) or inputs.variables:
-            return function._apply(inputs)  # a default or a Python value became a tensor
-        values = [tensor._materialized() for tensor in inputs.tensors]
-        runner = function._compiled.runner(values)
-        if len(self._shortcuts) >= SHAPES_PER_FUNCTION:
-            self._shortcuts.clear()
+        try:
+            chosen, inputs = self._resolve(distinct(args), distinct(kwargs))
+        except (TypeError, ValueError, errors.OpError):
+            return None  # the signature casts an array
+        numbers = {key: number for number, key in enumerate(positions)}
+        order = [numbers.get(id(tensor), -1) for tensor in inputs.tensors]
+        if chosen is not function or sorted(order) != list(range(len(positions))):
+            return None  # a default or a Python value became a tensor
+        runner = function._compiled.runner([tensor._materialized() for tensor in inputs.tensors])
         in_call_order = runner if order == sorted(order) else _reordered(runner, order)
-        self._shortcuts[key] = in_call_order, function._results.sole_dtype, function._results.from_arrays
-        return function._results.from_arrays(runner(*[value._array for value in values]))
+        return in_call_order, function._results.sole_dtype, function._results.from_arrays
 
     def _explain(self, /, *args: Any, **kwargs: Any) -> Any:
         """The plan of the call with these arguments, which is not run."""
@@ -102,6 +124,34 @@ class GraphCallable:
             return function._compiled.executable.explain(
                 [tensor._materialized() for tensor in inputs.tensors]
             )
+
+
+def _describe(value: Any, key: list[Any], arrays: list[Array]) -> bool:
+    """Add a plain nest's parts to a call's key, and its contents to the runner's arguments, if it is one."""
+    cls = type(value)
+    if cls is EagerTensor:
+        key += value.dtype, value._array.shape
+        arrays.append(value._array)
+    elif cls is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative:
+        key += cls, value.dtype.char, value.shape
+        arrays.append(value.copy())  # a result or a variable may keep it, and the caller may write to it
+    elif isinstance(value, np.number):
+        return _describe(np.asarray(value), key, arrays)
+    elif cls in _SIMPLE:
+        key += cls, value
+    elif cls is float:
+        key += cls, value.hex()  # which tells 0.0 from -0.0, and makes NaN equal itself
+    elif cls is list or cls is tuple or cls is dict or (cls.__base__ is tuple and hasattr(cls, "_make")):
+        key += cls, tuple(value) if cls is dict else len(value)
+        for item in value.values() if cls is dict else value:
+            if type(item) is EagerTensor:
+                key += item.dtype, item._array.shape
+                arrays.append(item._array)
+            elif not _describe(item, key, arrays):
+                return False
+    else:
+        return False
+    return True
 
 
 def _reordered(runner: Runner, order: Sequence[int]) -> Runner:

@@ -16,6 +16,7 @@ from rillet._src.graph.graph import Graph
 from rillet._src.ops import logic, reductions, views
 from rillet._src.ops.variable import note_access
 from rillet._src.transforms import vspace
+from rillet._src.transforms.autograph.conversion import converted
 from rillet._src.transforms.backprop import Record
 from rillet._src.transforms.carried import Gradients, with_backward
 from rillet._src.transforms.vspace import DIFFERENTIABLE, INEXACT
@@ -66,7 +67,7 @@ def _name_of(f: Callable[..., Any]) -> str:
 def _call_with_gradient(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     watcher, name = _Variables(), _name_of(f)
     with watcher.watching():
-        returned = f(*args, **kwargs)
+        returned = converted(f)(*args, **kwargs)
     if not (isinstance(returned, list | tuple) and len(returned) == 2 and callable(returned[1])):
         raise TypeError(f"{name} must return its result and its gradient function, got {returned!r}.")
     results, grad = _Results(returned[0]), returned[1]
@@ -153,7 +154,7 @@ def grad_pass_through(f: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(f, updated=())
     def paired(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        return f(*args, **kwargs), grad
+        return converted(f)(*args, **kwargs), grad
 
     return _WithGradient(paired)
 
@@ -209,7 +210,7 @@ def recompute_grad(f: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(f, updated=())
     def recomputed(*args: Any, **kwargs: Any) -> Any:
         def run(arguments: Any) -> tuple[_Results, list[Tensor]]:
-            results = _Results(f(*arguments[0], **arguments[1]))
+            results = _Results(converted(f)(*arguments[0], **arguments[1]))
             return results, [*map(views.Identity, results.tensors)]  # a result may be an argument
 
         def backward(upstream: Sequence[Tensor]) -> Gradients:

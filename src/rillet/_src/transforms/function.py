@@ -10,11 +10,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, overload
 
-from rillet._src.core import nest
+from rillet._src.core import errors, nest
 from rillet._src.core.tensor import EagerTensor
 from rillet._src.core.tensor_spec import TypeSpec
+from rillet._src.transforms.autograph.conversion import converted, why_not_converted
+from rillet._src.transforms.autograph.switch import autograph_enabled
 from rillet._src.transforms.concrete import ConcreteFunction, GraphCallable, bypass_shortcuts
 from rillet._src.transforms.parameters import Inputs, Literal, common_types, describe, types_of
+from rillet._src.transforms.retracing import Retracing
 from rillet._src.transforms.tracing import FunctionGraph, placeholders, trace_function
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -49,6 +52,7 @@ class Function(GraphCallable):
         python_function: Callable[..., Any],
         input_signature: Sequence[Any] | None = None,
         reduce_retracing: bool = False,
+        autograph: bool = True,
     ) -> None:
         if not callable(python_function):
             raise TypeError(f"tf.function needs something callable, got {python_function!r}.")
@@ -60,6 +64,8 @@ class Function(GraphCallable):
         self.input_signature = None if input_signature is None else tuple(input_signature)
         self._name: str = getattr(python_function, "__name__", type(python_function).__name__)
         self._reduce_retracing = reduce_retracing
+        self._autograph = autograph
+        self._retracing = Retracing(self._name)
         self._lock = threading.RLock()
         self._traces: dict[Any, _Trace] = {}
         self._general_traces: dict[Any, _Trace] = {}  # those that serve more than one shape
@@ -85,10 +91,15 @@ class Function(GraphCallable):
 
         @functools.wraps(unbound)
         def bound(*args: Any, **kwargs: Any) -> Any:
-            return unbound(reference(), *args, **kwargs)
+            return converted(unbound)(reference(), *args, **kwargs)
 
-        bound.__signature__ = inspect.signature(types.MethodType(unbound, instance))  # type: ignore[attr-defined]
-        return methods.setdefault(key, type(self)(bound, self.input_signature, self._reduce_retracing))
+        signature = inspect.signature(types.MethodType(unbound, instance))
+        bound.__signature__ = signature  # type: ignore[attr-defined]
+        return methods.setdefault(key, type(self)(bound, *self._options))
+
+    @property
+    def _options(self) -> tuple[Any, ...]:
+        return self.input_signature, self._reduce_retracing, self._autograph
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Function) and other.__dict__ is self.__dict__
@@ -97,7 +108,7 @@ class Function(GraphCallable):
         return id(self.__dict__)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.python_function, self.input_signature, self._reduce_retracing)
+        return type(self), (self.python_function, *self._options)
 
     def __repr__(self) -> str:
         return f"<tf.function {self._name}>"
@@ -171,6 +182,7 @@ class Function(GraphCallable):
                 wanted, key = relaxed, (structure, describe(relaxed))
             function = self._trace(structure, wanted, leaves, len(bound.args))
             if _is_reusable(function):
+                self._retracing.note(dict(zip(function._labels, function._types, strict=True)))
                 self._remember(key, _Trace(function, structure, wanted, []))
             return function, leaves
 
@@ -200,11 +212,21 @@ class Function(GraphCallable):
         while True:
             graph = FunctionGraph(self._name, may_create_variables)
             self._tracing_count += 1
-            function = trace_function(graph, self.python_function, structure, wanted, leaves, names, defaults)
+            function = trace_function(graph, self._run_traced, structure, wanted, leaves, names, defaults)
             if not graph.created_variables:
                 self._has_traced = True
                 return function
             may_create_variables = False  # a second trace shows that they are made only once
+
+    def _run_traced(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with autograph_enabled(self._autograph):
+                return converted(self.python_function)(*args, **kwargs)
+        except errors.OperatorNotAllowedInGraphError as error:
+            reason = why_not_converted(error) if self._autograph else f"{self._name} has autograph=False."
+            if reason is not None and reason not in str(error):
+                error.args = (f"{error} {reason}",)
+            raise
 
     def _remember(self, key: Any, trace: _Trace) -> None:
         tables = self._traces, self._general_traces
@@ -258,9 +280,13 @@ def function(
     """Trace a Python function into a graph and run it compiled. Also a decorator, with or without options."""
     if experimental_attributes:
         raise ValueError(f"`experimental_attributes` is not supported, got {experimental_attributes!r}.")
+    if experimental_autograph_options:
+        raise ValueError(
+            f"`experimental_autograph_options` is not supported, got {experimental_autograph_options!r}."
+        )
     relax = bool(reduce_retracing or experimental_relax_shapes)
 
     def decorate(python_function: Callable[..., Any]) -> Function:
-        return Function(python_function, input_signature, relax)
+        return Function(python_function, input_signature, relax, bool(autograph))
 
     return decorate if func is None else decorate(func)
