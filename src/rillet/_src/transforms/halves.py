@@ -61,14 +61,14 @@ class Halves:
         dead_ends = self._record.dead_ends()  # each is an error only for a backward half that reaches it
         while True:  # saved values may get gradients too, whose own way back may need more of them
             self._general = self._trace_backward(range(len(forward.outputs)), watched, dead_ends)
+            if not dead_ends:  # the first round's is the half that a plain gradient wants
+                self._backwards[tuple(self._general.seeded), watched] = self._general
             unsaved = self._unsaved(self._general)
             if not unsaved:
                 break
             for tensor in unsaved:
                 self.positions[id(tensor)] = len(arguments) + len(forward.outputs)
                 forward.outputs.append(forward.capture(tensor))
-        if not dead_ends:
-            self._backwards[tuple(self._general.seeded), watched] = self._general
 
     def backward(self, seeded: Sequence[int], needs: Sequence[bool]) -> Backward:
         """The half that takes gradients of these outputs, and possibly of others, to these inputs."""
