@@ -6,6 +6,8 @@ import functools
 import importlib
 import itertools
 import linecache
+import runpy
+import sys
 import traceback
 
 import numpy as np
@@ -498,6 +500,24 @@ def test_assert_is_checked_when_the_graph_runs():
         checked(0)
 
 
+def test_a_loop_that_gives_a_variable_its_value_must_run():
+    def unset(n):
+        for i in tf.range(n):
+            last = i
+        return last
+
+    def none(n):
+        last = None
+        for i in tf.range(n):
+            last = i
+        return last
+
+    for function in map(tf.function, (unset, none)):
+        assert int(function(tf.constant(3))) == 2
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"at least once .* `last`"):
+            function(tf.constant(0))
+
+
 def one_branch(x):
     if x > 0:
         y = x
@@ -664,3 +684,41 @@ def test_named_tuples_keep_their_class_in_a_loop():
         return point
 
     assert plain(walk(tf.constant(6))) == Point(8, 13)
+
+
+NEWER_SYNTAX = """
+class Box[T]:
+    def magnitude[U](self, x: U) -> U:
+        type Pair = tuple[T, U]
+
+        def same[V](value: V) -> V:
+            return value
+
+        if x < 0:
+            x = same(-x)
+            assert f"{"nested" if Pair else ""}" == "nested"
+        return x
+"""
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs type parameters")
+def test_newer_syntax(tmp_path):
+    (tmp_path / "newer.py").write_text(NEWER_SYNTAX)
+    box = runpy.run_path(str(tmp_path / "newer.py"))["Box"]()
+    assert int(tf.function(box.magnitude)(tf.constant(-2))) == 2
+
+
+def test_builtins_and_loops_give_what_tensorflow_gives(real_tf):
+    def results(tf):
+        @tf.function(input_signature=[tf.TensorSpec([None]), tf.TensorSpec([], tf.int32)])
+        def f(x, n):
+            count = 0
+            for i in range(n):
+                count += i
+            for k in tf.range(abs(n)):
+                last = x[0] + float(k)
+            return len(x), int(x), float(n), abs(n), not x > 0, count, last, 1 if n > 0 and x[0] < 0 else 2
+
+        return [[(t.dtype.name, t.numpy().tolist()) for t in f([-1.5, 2.5], n)] for n in (-1, 3)]
+
+    assert results(tf) == results(real_tf)

@@ -50,3 +50,15 @@ def test_the_retrace_warning_says_what_changed(caplog, arguments, expected):
     (message,) = caplog.messages
     assert [line for line in message.splitlines() if " -> " in line] == [f"  {expected}"]
     assert "f(*arguments(n))" in message
+
+
+def test_a_compiled_failure_shows_the_line_inside_a_loop():
+    @tf.function
+    def total(table, n):
+        result = 0.0
+        for i in tf.range(n):
+            result += tf.gather(table, i)
+        return result
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"result \+= tf.gather\(table, i\)"):
+        total(tf.ones([3]), tf.constant(4))

@@ -48,17 +48,22 @@ def on_behalf_of(origin: Origin, function: Callable[..., T], *args: Any) -> T:
 
 
 _ON_BEHALF = on_behalf_of.__code__
+_passed_over: set[str] = set()
+"""Internal files other than this one."""
 
 
-def current_origin() -> Origin:
-    """The innermost line outside rillet that this thread is running."""
-    frame: FrameType | None = sys._getframe(1)
+def current_origin(skip: int = 0) -> Origin:
+    """The innermost line outside rillet that this thread is running. The first `skip` callers are ours."""
+    frame: FrameType | None = sys._getframe(skip + 1)
     while frame is not None:
-        code = frame.f_code
-        if not is_internal(code.co_filename):
-            return code.co_filename, frame.f_lineno
-        if code is _ON_BEHALF and _inherited.origin is not None:
-            return _inherited.origin
+        filename = frame.f_code.co_filename
+        if filename not in _passed_over:  # this runs for every frame of every traced op
+            if not is_internal(filename):
+                return filename, frame.f_lineno
+            if filename != _ON_BEHALF.co_filename:
+                _passed_over.add(filename)
+            elif frame.f_code is _ON_BEHALF and _inherited.origin is not None:
+                return _inherited.origin
         frame = frame.f_back
     return None
 

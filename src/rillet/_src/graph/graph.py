@@ -60,7 +60,7 @@ class Node:
         self.outputs = [GraphTensor(self, index, spec) for index, spec in enumerate(specs)]
         self.control: Sequence[Node] = ()
         self.device = ""
-        self.origin: Origin = current_origin()
+        self.origin: Origin = current_origin(skip=1)
 
     @property
     def type(self) -> str:
@@ -174,7 +174,8 @@ class Graph(Trace):
         """Append a node with normalised attributes. Raises `BadInput`."""
         if specs is None:
             specs = infer_values(op, [tensor._spec for tensor in inputs], attrs)
-        self.nodes.append(Node(self, self.unique_name(name or naming.prefix + op.name), op, inputs, attrs, specs))
+        name = self.unique_name(name or naming.prefix + op.name)
+        self.nodes.append(Node(self, name, op, inputs, attrs, specs))
         return self.nodes[-1]
 
     def placeholder(self, spec: Spec, name: str | None = None) -> GraphTensor:

@@ -175,6 +175,8 @@ class Liveness:
         self.after: dict[ast.stmt, frozenset[str]] = {}
         self.carried: dict[ast.stmt, frozenset[str]] = {}
         """For each loop, what is live between its iterations."""
+        self.finished: dict[ast.stmt, frozenset[str]] = {}
+        """For each loop, what is live when it runs out."""
         self._names: dict[ast.AST | None, Names] = {}
         self._block(body, frozenset(), _Targets(frozenset(), frozenset(), frozenset()))
 
@@ -222,6 +224,7 @@ class Liveness:
 
     def _loop(self, node: Loop, after: frozenset[str], targets: _Targets) -> frozenset[str]:
         carried, previous = self._block(node.orelse, after, targets), None
+        self.finished[node] = carried
         while carried != previous:
             previous = carried
             if isinstance(node, ast.While):  # an iteration ends with the next test

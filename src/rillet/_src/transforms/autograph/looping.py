@@ -13,11 +13,22 @@ from rillet._src.core.convert import as_tensor
 from rillet._src.core.scope import tracing
 from rillet._src.core.shape import TensorShape
 from rillet._src.core.tensor import Tensor
+from rillet._src.ops import checks
 from rillet._src.ops.variable import Variable
 from rillet._src.transforms import loops, subgraphs
 from rillet._src.transforms.autograph.branching import branch
 from rillet._src.transforms.autograph.options import LoopOptions
-from rillet._src.transforms.autograph.state import PLAIN, UNSET, Need, Slot, Snapshot, State, blank, is_same
+from rillet._src.transforms.autograph.state import (
+    PLAIN,
+    RESULT,
+    UNSET,
+    Need,
+    Slot,
+    Snapshot,
+    State,
+    blank,
+    is_same,
+)
 from rillet._src.transforms.autograph.switch import run_conditionally
 
 
@@ -46,19 +57,27 @@ def loop(driver: Driver, own: Tensor, state: State, options: LoopOptions) -> Non
         if id(leaf) in invariants
     }
     limit = options.maximum_iterations
-    if not any(slot.need is Need.REQUIRED and slot.get() is None for slot in state.slots):
+    needed = [slot for slot in state.slots if slot.need >= Need.IF_SET and slot.name != RESULT]
+    empty = [slot for slot in needed if slot.get() is None or slot.get() is UNSET]
+    if not empty:
         return _loop(driver, own, state, shapes, limit)
 
-    # None cannot go round a While, and a body may test for it. So the first iteration stands alone.
     def first_and_rest() -> None:
         state.assume_no_jump()
         following = as_tensor(driver.iterate(own))
         _loop(driver, following, state, shapes, None if limit is None else limit - 1)
 
     starts = as_tensor(driver.goes_on(own))
-    branch(
-        starts if limit is None else starts & (limit > 0), first_and_rest, lambda: None, state, peeled=True
-    )
+    starts = starts if limit is None else starts & (limit > 0)
+    if any(slot.get() is None for slot in empty):
+        # None cannot go round a While, and a body may test for it. So the first iteration stands alone.
+        branch(starts, first_and_rest, lambda: None, state, peeled=True)
+    else:
+        _loop(driver, own, state, shapes, limit)
+    read = [slot for slot in empty if slot.need is Need.REQUIRED and slot.name.isidentifier()]
+    names = [slot.title for slot in read if any(map(_can_vary, Snapshot(slot.get()).leaves))]
+    if names and not starts._spec.constant:
+        checks.Assert(starts, [f"The loop must run at least once to give a value to {', '.join(names)}."])
 
 
 def _loop(driver: Driver, own: Tensor, state: State, shapes: dict[tuple[str, int], Any], limit: Any) -> None:

@@ -30,7 +30,7 @@ class Need(enum.IntEnum):
     OPTIONAL = 1
     """Only a nested function could read it. It is left unset if it cannot pass through the graph."""
     IF_SET = 2
-    """It is read only after a jump on whose way it was set."""
+    """It is read only after a jump, or in a later iteration. Where it is unset, it will not be read."""
     REQUIRED = 3
     FLAG = 4
 

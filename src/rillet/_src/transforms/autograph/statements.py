@@ -208,7 +208,7 @@ class _Statements:
         header = node.test if isinstance(node, ast.While) else node.target
         names, carried = Names(header, *node.body), self._liveness.carried[node]
         assigned = self._assigned(names, kinds & {ast.Return}) | ({stop} if stop else set())
-        state = self._state(names, assigned, carried, None, stop)
+        state = self._state(names, assigned, self._liveness.finished[node], None, stop, carried)
         options = self._options(node.body)
         self._loops.append(_Loop(stop, skip, carried | Names(header).reads))
         body = self._block(node.body)
@@ -247,14 +247,14 @@ class _Statements:
         owner = (self._class_name or "").lstrip("_")
         return f"_{owner}{name}" if owner and name.startswith("__") and not name.endswith("__") else name
 
-    def _role(self, name: str, live: frozenset[str], jumps_in_loop: bool) -> tuple[Need, Jump]:
+    def _role(self, name: str, live: frozenset[str], maybe_live: frozenset[str]) -> tuple[Need, Jump]:
         """How much the statement's value for a variable is needed, and the widest jump that leaves it so."""
         if name.startswith("<"):
             return Need.IF_SET if name == RESULT else Need.FLAG, Jump.RETURN
         if name in self._outside:
             return Need.REQUIRED, Jump.RETURN
         need = Need.REQUIRED if name in live else Need.OPTIONAL if name in self._captured else Need.DEAD
-        if name not in live and jumps_in_loop and name in self._loops[-1].carried:
+        if name not in live and name in maybe_live:
             need = Need.IF_SET
         if name in self._read_finally:
             return need, Jump.RETURN
@@ -262,12 +262,19 @@ class _Statements:
         return need, Jump.LOOP if outlives_iteration else Jump.NONE
 
     def _state(
-        self, names: Names, assigned: set[str], live: frozenset[str], skip: str | None, stop: str | None
+        self,
+        names: Names,
+        assigned: set[str],
+        live: frozenset[str],
+        skip: str | None,
+        stop: str | None,
+        maybe_live: frozenset[str] = frozenset(),
     ) -> ast.expr:
         """An expression for the `State` that a statement changes."""
         variables = sorted(assigned)
-        jumps_in_loop = bool(self._loops) and self._loops[-1].skip in assigned
-        roles = tuple((self._mangled(v), *map(int, self._role(v, live, jumps_in_loop))) for v in variables)
+        if self._loops and self._loops[-1].skip in assigned:
+            maybe_live |= self._loops[-1].carried
+        roles = tuple((self._mangled(v), *map(int, self._role(v, live, maybe_live))) for v in variables)
         scope = deferred(ast.Tuple([load(name) for name in variables], ast.Load()))
         paths: dict[str, ast.expr] = {}
         for path in names.paths:
