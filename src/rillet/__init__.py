@@ -53,6 +53,7 @@ if TYPE_CHECKING:
         unstack,
     )
     from rillet._src.api.complex_numbers import complex
+    from rillet._src.api.control_flow import case, cond, foldl, foldr, map_fn, scan, switch_case, while_loop
     from rillet._src.api.creation import (
         constant,
         convert_to_tensor,
@@ -134,6 +135,7 @@ if TYPE_CHECKING:
         reduce_prod,
         reduce_sum,
     )
+    from rillet._src.api.tensor_array import TensorArray, TensorArraySpec
     from rillet._src.api.vectorizing import vectorized_map
     from rillet._src.core.convert import register_tensor_conversion_function
     from rillet._src.core.dtypes import (

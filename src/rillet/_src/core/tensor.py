@@ -10,6 +10,7 @@ import numpy as np
 
 from rillet._src.core import dtypes, errors
 from rillet._src.core.dtypes import DType
+from rillet._src.core.recycling import copy_of
 from rillet._src.core.resources import Resource
 from rillet._src.core.shape import TensorShape
 from rillet._src.core.spec import Array, Spec
@@ -153,6 +154,8 @@ class EagerTensor(Tensor):
     def _spec(self) -> Spec:
         if self.dtype is dtypes.resource:
             return Spec(self.dtype, (), None, self._array.item().held)
+        if self.dtype is dtypes.variant and not self._array.ndim:
+            return Spec(self.dtype, (), self._array, self._array.item().held)
         return Spec(self.dtype, self._array.shape, self._array)
 
     def _materialized(self) -> EagerTensor:
@@ -170,7 +173,7 @@ class EagerTensor(Tensor):
         if self.dtype is dtypes.resource:
             raise errors.InvalidArgumentError(None, None, "A resource handle has no NumPy value.")
         array = self._array
-        return array.copy() if array.ndim else array[()]
+        return copy_of(array) if array.ndim else array[()]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:

@@ -11,7 +11,7 @@ from rillet._src.core import dtypes, errors, table
 from rillet._src.core.dims import BadInput
 from rillet._src.core.op import Call, Op
 from rillet._src.core.shape import TensorShape
-from rillet._src.core.spec import Spec
+from rillet._src.core.spec import Spec, extents_of
 from rillet._src.core.tensor import Tensor
 from rillet._src.graph.graph import Graph, GraphTensor, Node, Placeholder
 from rillet._src.graph.schemas import Message
@@ -224,9 +224,8 @@ class Library:
         for output in definition.signature.output_arg:
             graph.outputs += resolve(definition.ret.get(output.name, ""))
 
-    def _callee(self, name: str, inputs: Sequence[GraphTensor] | None) -> Graph:
-        specs = None if inputs is None else [tensor._spec for tensor in inputs]
-        key = name, None if specs is None else tuple(map(_spec_key, specs))
+    def _callee(self, name: str, specs: Sequence[Spec]) -> Graph:
+        key = name, tuple(map(_spec_key, specs))
         if key not in self._callees:
             self._callees[key] = self.function(name, specs)
         return self._callees[key]
@@ -244,7 +243,7 @@ class Library:
         assert op is not None
         try:
             attrs = op.signature.normalized(self._read_attributes(op, node_def, inputs))
-            if "_gradient_op_type" in node_def.attr and not any(isinstance(a, Graph) for a in attrs.values()):
+            if "_gradient_op_type" in node_def.attr and not op.function_attrs:
                 op, reads = self._with_own_gradient(op, node_def, inputs, find)
                 inputs = [*inputs, *reads]
             return graph.add_node(op, inputs, attrs, name)
@@ -265,22 +264,35 @@ class Library:
             return read
         return op.with_gradient(functools.partial(_registered_gradient, name), range(len(inputs))), ()
 
+    def _loop_variables(self, node_def: Message, initial: Sequence[Spec]) -> list[Spec]:
+        """What holds of a loop's variables in every iteration."""
+        declared = node_def.attr["output_shapes"].list.shape if "output_shapes" in node_def.attr else ()
+        specs = [Spec(spec.dtype, () if spec.held else None, None, spec.held) for spec in initial]
+        for spec, shape in zip(specs, declared, strict=False):
+            spec.extents = () if spec.held else extents_of(read_shape(shape))
+        while True:
+            results = self._callee(node_def.attr["body"].func.name, specs).outputs
+            pairs = zip(specs, results, strict=False)
+            changed = [s for s, t in pairs if s.held and _spec_key(s.held) != _spec_key(t._spec.held)]
+            if not changed:
+                return specs
+            for spec in changed:
+                spec.held = None
+
     def _read_attributes(self, op: Op, node_def: Message, inputs: Sequence[GraphTensor]) -> dict[str, Any]:
         if node_def.op in self._definitions:
-            callee = self._callee(node_def.op, inputs)
+            callee = self._callee(node_def.op, [tensor._spec for tensor in inputs])
             return {"f": callee, "Tout": [tensor.dtype for tensor in callee.outputs]}
         signature, attrs = op.signature, {}
+        passed = [tensor._spec for tensor in inputs[len(signature.inputs) - 1 :]] if op.function_attrs else []
+        if "body" in op.function_attrs and "body" in node_def.attr:
+            passed = self._loop_variables(node_def, passed)
         for name, value in node_def.attr.items():
             if name.startswith("_") or (name in signature.implied and name not in signature.lengths):
                 continue
             if name not in signature.attrs:
                 raise BadInput(f"has no attribute {name!r}")
-            passed = inputs if name == op.callee else None
-            attrs[name] = read_attribute(
-                signature.attrs[name],
-                value,
-                lambda function, passed=passed: self._callee(function.name, passed),  # type: ignore[misc]
-            )
+            attrs[name] = read_attribute(signature.attrs[name], value, lambda f: self._callee(f.name, passed))
         old = self._producer <= _LAST_PRODUCER_WITHOUT_SCALAR_PLACEHOLDERS
         if op is Placeholder and old and "shape" in attrs and attrs["shape"].rank == 0:
             attrs["shape"] = TensorShape.of(None)

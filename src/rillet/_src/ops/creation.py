@@ -17,6 +17,7 @@ from rillet._src.core.op import Call, Op, no_gradient
 from rillet._src.core.scalar import Scalar, select, working_dtype
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.tensor import EagerTensor, Tensor
+from rillet._src.core.tensor_list import holds_list, unboxed
 from rillet._src.ops import logic, reductions, shapes, views
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ def _fill_batch(B: Batch, dims: Tensor, value: Tensor) -> Any:
 
 
 def _like_batch(B: Batch, x: Tensor) -> Any:
+    if x.dtype is dtypes.variant:
+        return B.leading(x)
     element = B.again(literal(EagerTensor(zeros_array((), x.dtype.numpy), x.dtype)))
     return B.shared(Fill(as_tensor(B.extents(x), dtypes.int32), element))
 
@@ -70,9 +73,9 @@ Fill = Op(
 )
 ZerosLike = Op(
     "ZerosLike",
-    "x: T -> y: T; T: {numbertype, bool, string}",
-    rule=lambda x: x.dims,
-    kernel=lambda x: zeros_array(x.shape, x.dtype),
+    "x: T -> y: T; T: {numbertype, bool, string, variant}",
+    rule=lambda x: Spec(x.dtype, x.dims, None, x.held),
+    kernel=lambda x: unboxed(x).zeros().boxed() if holds_list(x) else zeros_array(x.shape, x.dtype),
     symbolic=lambda x: np.zeros(x.shape, int),
     lower=lambda L, x: uniform_grid(L, 0, x.dtype),
     batch=_like_batch,

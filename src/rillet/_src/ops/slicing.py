@@ -17,7 +17,7 @@ from rillet._src.core.scalar import Scalar
 from rillet._src.core.scope import thread
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.tensor import EagerTensor, Operand, Tensor
-from rillet._src.ops import arithmetic, creation, gather, joining, padding, shapes
+from rillet._src.ops import arithmetic, creation, dynamic_slices, gather, joining, padding, shapes
 
 if TYPE_CHECKING:
     from rillet._src.ops.batch import Batch
@@ -54,6 +54,10 @@ def _lower_slice(L: Lowering, x: Grid, begin: Grid, size: Grid) -> Grid:
 
 def _slice_vjp(call: Call, upstream: Tensor) -> list[Any]:
     x, begin, _ = call.inputs
+    if begin._spec.constant is None:  # the shape of a padded tensor would not be known beforehand
+        end = begin + shapes.shape_of(call.outputs[0], begin.dtype)
+        shape = shapes.shape_of(x, begin.dtype)
+        return [StridedSliceGrad(shape, begin, end, creation.OnesLike(begin), upstream), None, None]
     after = shapes.shape_of(x, begin.dtype) - shapes.shape_of(call.outputs[0], begin.dtype) - begin
     return [padding.Pad(upstream, joining.Pack([begin, after], axis=1)), None, None]
 
@@ -67,13 +71,14 @@ Slice = Op(
     kernel=_slice_kernel,
     symbolic=True,
     lower=_lower_slice,
+    when_dynamic=lambda *inputs: dynamic_slices.slice_at(*inputs),
     vjp=_slice_vjp,
     batch=lambda B, x, begin, size: B.again(B.stacked(x), B.prefixed(0, begin), B.prefixed(-1, size)),
     linear=True,
 )
 
 
-def _key(
+def decode_key(
     begin: Sequence[Dim],
     end: Sequence[Dim],
     strides: Sequence[Dim],
@@ -165,16 +170,16 @@ def _sliced_dims(dims: Dims, begin: Spec, end: Spec, strides: Spec, masks: dict[
     steps = shapes.vector(strides, "strides")
     if starts is None or stops is None or steps is None:
         return None
-    return _geometry(dims, _key(starts, stops, steps, **masks))[1]
+    return _geometry(dims, decode_key(starts, stops, steps, **masks))[1]
 
 
 def _strided_slice_kernel(x: Array, begin: Array, end: Array, strides: Array, **masks: int) -> Array:
-    view: Array = x[_key(begin.tolist(), end.tolist(), strides.tolist(), **masks)]
+    view: Array = x[decode_key(begin.tolist(), end.tolist(), strides.tolist(), **masks)]
     return view
 
 
 def _lower_strided_slice(L: Lowering, x: Grid, begin: Grid, end: Grid, strides: Grid, **masks: int) -> Grid:
-    runs, _ = _geometry(x.dims, _key(begin.integers(), end.integers(), strides.integers(), **masks))
+    runs, _ = _geometry(x.dims, decode_key(begin.integers(), end.integers(), strides.integers(), **masks))
     return L.map(L.dims, lambda index: x[_source(runs, index)])
 
 
@@ -213,6 +218,7 @@ StridedSlice = Op(
     kernel=_strided_slice_kernel,
     symbolic=True,
     lower=_lower_strided_slice,
+    when_dynamic=lambda *inputs, **masks: dynamic_slices.strided_slice_at(*inputs, **masks),
     vjp=_strided_slice_vjp,
     batch=_strided_slice_batch,
     linear=True,
@@ -238,7 +244,7 @@ def _grad_kernel(shape: Array, begin: Array, end: Array, strides: Array, dy: Arr
 def _lower_grad(
     L: Lowering, shape: Grid, begin: Grid, end: Grid, strides: Grid, dy: Grid, **masks: int
 ) -> Grid:
-    runs, _ = _geometry(L.dims, _key(begin.integers(), end.integers(), strides.integers(), **masks))
+    runs, _ = _geometry(L.dims, decode_key(begin.integers(), end.integers(), strides.integers(), **masks))
     if any(equal(size, 0) for size in dy.dims):
         return creation.uniform_grid(L, 0, dy.dtype)
     if any(abs(run.step) > 1 for run in runs):
@@ -274,6 +280,7 @@ StridedSliceGrad = Op(
     static=("shape", "begin", "end", "strides"),
     kernel=_grad_kernel,
     lower=_lower_grad,
+    when_dynamic=lambda *inputs, **masks: dynamic_slices.strided_slice_grad_at(*inputs, **masks),
     batch=_grad_batch,
     vjp=lambda call, upstream: [*[None] * 4, StridedSlice(upstream, *call.inputs[1:4], **call.attrs)],
     linear=True,

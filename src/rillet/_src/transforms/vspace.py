@@ -12,7 +12,7 @@ from rillet._src.core.convert import as_tensor
 from rillet._src.core.dims import is_static
 from rillet._src.core.spec import Spec
 from rillet._src.core.tensor import EagerTensor, Tensor
-from rillet._src.ops import arithmetic, creation, shapes, variable_ops, views
+from rillet._src.ops import arithmetic, creation, lists, shapes, variable_ops, views
 from rillet._src.ops.indexed_slices import IndexedSlices
 
 Gradient: TypeAlias = Tensor | IndexedSlices
@@ -61,7 +61,7 @@ def ones_for(tensor: Tensor) -> Tensor:
 
 
 def add(a: Tensor, b: Tensor) -> Tensor:
-    total: Tensor = arithmetic.AddN([a, b]) if a.dtype is dtypes.variant else arithmetic.AddV2(a, b)
+    total: Tensor = lists.add_gradients(a, b) if a.dtype is dtypes.variant else arithmetic.AddV2(a, b)
     return total
 
 
