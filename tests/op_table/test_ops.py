@@ -20,8 +20,11 @@ TOLERANCES = {  # relative, absolute
     "float64": (1e-10, 1e-12),
     "complex128": (1e-10, 1e-12),
 }
-# These need a variable, a function or a feed, and are tested with those.
-NOT_IN_TABLES = re.compile(r"Const|Placeholder|Var[A-Z]\w*|\w*Variable\w*|\w*Resource\w+|\w*PartitionedCall")
+# These need a variable, a function, a feed or an output stream, and are tested with those.
+NOT_IN_TABLES = re.compile(
+    r"Const|Placeholder|Var[A-Z]\w*|\w*Variable\w*|\w*Resource\w+|\w*PartitionedCall"
+    r"|\w*PyFunc\w*|PrintV2|StringFormat"
+)
 SELECTIONS = {
     "case": lambda case: not case.error,
     "bad_case": lambda case: case.error,
