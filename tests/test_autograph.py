@@ -325,6 +325,21 @@ def tensor_array(n):
     return squares.stack()
 
 
+def relu(x):
+    return x if x > 0 else 0
+
+
+def add_positive(total, x):
+    return total + x if x > 0 else total
+
+
+@program
+def callbacks(n):
+    rows = tf.stack([n, -n, 2])
+    looped = tf.while_loop(relu, lambda k: [k - 2], [n])
+    return tf.map_fn(relu, rows), tf.scan(add_positive, rows), tf.foldl(add_positive, rows), looped
+
+
 class Base:
     def act(self, n):
         return n if n > 0 else -n

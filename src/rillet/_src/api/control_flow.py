@@ -15,6 +15,7 @@ from rillet._src.core.tensor import Operand, Tensor
 from rillet._src.core.tensor_spec import TensorSpec, TypeSpec
 from rillet._src.ops import arithmetic, checks, logic, shapes, views
 from rillet._src.transforms import branches, loops, subgraphs
+from rillet._src.transforms.autograph.conversion import converted
 
 Function = Callable[..., Any]
 
@@ -183,6 +184,7 @@ def map_fn(
         spec = spec if isinstance(spec, TensorSpec) else TensorSpec(None, spec)
         arrays.append(TensorArray(spec.dtype, rows.count, infer_shape=infer_shape, element_shape=spec.shape))
     what = "`fn_output_signature`, or of `elems` if there is none"
+    fn = converted(fn)
     arrays = rows.fold(lambda done, at: _written(done, at, signature, fn(rows[at]), what), arrays, 0, False)
     result = nest.pack_sequence_as(signature, [array.stack() for array in arrays])
     return result if back_prop else _without_gradient(result)
@@ -222,7 +224,7 @@ def scan(
         arrays = _written(arrays, rows.count - 1 if reverse else 0, first, first, what)
 
     def step(state: Any, at: Any) -> Any:
-        value = fn(state[0], rows[at])
+        value = converted(fn)(state[0], rows[at])
         written = _written(state[1], at, first, value, what)
         return nest.pack_sequence_as(first, nest.flatten(value)), written
 
@@ -235,7 +237,7 @@ def _fold(fn: Any, elems: Any, initializer: Any, back_prop: bool, reverse: bool)
     _check_callable(fn=fn)
     rows = _Rows(elems)
     first, start = _first(rows, initializer, reverse)
-    result = rows.fold(lambda value, at: fn(value, rows[at]), first, start, reverse)
+    result = rows.fold(lambda value, at: converted(fn)(value, rows[at]), first, start, reverse)
     return result if back_prop else _without_gradient(result)
 
 

@@ -20,6 +20,7 @@ from rillet._src.graph.graph import Graph, replay
 from rillet._src.ops import lists
 from rillet._src.ops.indexed_slices import IndexedSlices
 from rillet._src.transforms import forward, frozen_reads, subgraphs, vspace
+from rillet._src.transforms.autograph import conversion
 from rillet._src.transforms.narrowing import branches_of as branches_of
 from rillet._src.transforms.narrowing import narrow_branches, with_branches
 from rillet._src.transforms.residuals import Backward, Recording, has_gradient, is_taped, popped, zeros_for
@@ -193,7 +194,7 @@ def _choose(kind: Attrs, selector: Tensor, functions: dict[str, Callable[[], Any
     for name, function in functions.items():
         graphs.append(Subgraph(name))
         with tracing(graphs[-1]):
-            results.append(function())
+            results.append(conversion.converted(function)())
     for graph, result in zip(graphs[1:], results[1:], strict=True):
         try:
             nest.assert_same_structure(results[0], result)

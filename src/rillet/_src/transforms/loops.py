@@ -19,6 +19,7 @@ from rillet._src.core.tensor_spec import TypeSpec
 from rillet._src.graph.graph import Graph
 from rillet._src.ops import logic
 from rillet._src.transforms import loops_derivatives, subgraphs
+from rillet._src.transforms.autograph import conversion
 from rillet._src.transforms.narrowing import narrow_loop
 
 
@@ -95,6 +96,7 @@ def while_loop(
         raise ValueError(f"`maximum_iterations` must be a scalar, got shape {limit.shape}.")
     if thread.scope.trace is None:
         return _run_now(cond, body, loop_vars, limit)
+    cond, body = conversion.converted(cond), conversion.converted(body)
     variables = _Variables(loop_vars)
     initial, specs = variables.tensors, variables.specs(shape_invariants)
     count = len(initial)
