@@ -184,6 +184,9 @@ class Library:
                 raise ValueError(f"{graph.name} uses {reference!r}, which nothing before it computes.")
             return tensors
 
+        def absent(keys: Iterable[str]) -> list[str]:
+            return [key for key in keys if key in defined and key not in nodes]
+
         def find(function: str, name: str) -> Tensor | None:
             """Nodes that only a gradient needs are added here, as long as they cannot spoil a plain call."""
             source, _, index = name.partition(":")
@@ -191,7 +194,6 @@ class Library:
                 return None
             if source not in defined:
                 return inputs.get(source, inputs.get(re.sub(r"\W", "_", source).lower()))
-            absent = lambda keys: [key for key in keys if key in defined and key not in nodes]
             for key in in_dependency_order(
                 absent([source]), lambda k: absent(map(source_of, defined[k].input))
             ):
