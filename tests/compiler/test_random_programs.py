@@ -24,3 +24,14 @@ def test_a_training_step_agrees_with_tensorflow(real_tf, seed):
         for a, b in zip(got, wanted, strict=True):
             assert a.shape.as_list() == b.shape.as_list()
             np.testing.assert_allclose(a.numpy(), b.numpy(), rtol=1e-8, atol=1e-9, err_msg=f"{rows} rows")
+
+
+@pytest.mark.parametrize("seed", SEEDS[:60])
+def test_float32_agrees_with_float64_at_sizes_that_split_and_pack(seed):
+    dims = input_dims(seed)
+    rows = min(300, 200_000 // int(np.prod(dims[1:])))
+    x = np.random.default_rng(seed).standard_normal([rows, *dims[1:]]).astype(np.float32)
+    single, double = (tf.function(program(tf, seed, 8)[0])(x.astype(dtype)) for dtype in ("f4", "f8"))
+    # Rounding can flip a tie, and with it a few elements of the gradient.
+    for a, b, share in zip(single, double, (1, 1, 0.99), strict=True):
+        assert np.isclose(a, b, rtol=1e-3, atol=1e-3 * np.abs(b).max()).mean() >= share

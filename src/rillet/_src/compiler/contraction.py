@@ -113,7 +113,7 @@ def _part_length(dims: Dims, extents: Dims, left: LazyGrid, right: LazyGrid) -> 
     """A long sum with a small result is cut along its first axis, into parts whose operands stay in cache."""
     operands, first = left.typical_size + right.typical_size, typical(extents[0])
     wanted = -(-operands * left.dtype.size // _CACHE_BYTES)
-    parts = min(first, 1 << (wanted - 1).bit_length(), operands // (2 * typical(product(dims))))
+    parts = min(first, 1 << (wanted - 1).bit_length(), operands // (4 * typical(product(dims))))
     return -(-first // parts) if parts > 1 and typical(product(extents)) >= 2048 else None
 
 

@@ -263,9 +263,9 @@ def lower_loop(
             results[position] = inputs[position] if cell is None else region.result(cell)
         else:
             items = items if cell is None else replace(items, length=region.result(cell))
-            results[position] = (
-                items if array is None else _holding(items, region.result(array))
-            ).as_tensor()
+            if array is not None:
+                items = replace(_holding(items, region.result(array)), from_loop=True)
+            results[position] = items.as_tensor()
     return results
 
 

@@ -35,6 +35,8 @@ class Evaluator:
         self.lane: Variable | None = None
         """The loop that vectors run along. Its binding is the index of the first lane."""
         self.lanes = 1
+        self._count: int | None = None
+        """How many lanes the innermost loop's mask keeps, if that is a constant."""
         self.shares_formulas = False
         self.mask: Any = None
         self._known: dict[Any, Any] = {}
@@ -63,10 +65,10 @@ class Evaluator:
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """What is computed or bound inside is forgotten afterwards."""
-        saved = self._known, self.lane, self.lanes, self.mask
+        saved = self._known, self.lane, self.lanes, self.mask, self._count
         self._known = self._known.copy()
         yield
-        self._known, self.lane, self.lanes, self.mask = saved
+        self._known, self.lane, self.lanes, self.mask, self._count = saved
 
     def define(self, key: Expr | Buffer, value: Any) -> None:
         """Let a node, or any load from a buffer, be this value."""
@@ -180,9 +182,13 @@ class Evaluator:
     def store(self, buffer: Buffer, offset: Dim, value: Any) -> None:
         if self.lanes == 1:
             self.base(buffer).at(self.index(offset)).store(value)
+            return
+        (start, step), value = self._addresses(buffer, offset), value.splat(self.lanes)
+        if step == 1 and self._count is not None:
+            # A masked store holds up any load that it overlaps, as the next row's does in an update in place.
+            start.store(value.lane(0) if self._count == 1 else value.shuffle(range(self._count)))
         else:
-            start, step = self._addresses(buffer, offset)
-            (start if step == 1 else self._spread(start, step)).store(value.splat(self.lanes), self.mask)
+            (start if step == 1 else self._spread(start, step)).store(value, self.mask)
 
     def value(self, node: Expr) -> Any:
         # Operands first, without recursion: expressions can be deeper than Python's stack.
@@ -295,6 +301,7 @@ class Evaluator:
                 lanes,
                 None if whole else self.f.lanes_between(0, count, lanes),
             )
+            self._count = count if isinstance(count, int) and not whole else None
             yield
 
     def lanes_for(self, extent: Dim, unroll: int) -> int:

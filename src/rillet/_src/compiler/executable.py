@@ -144,7 +144,8 @@ class Executable:
             if (
                 stretch.stop < len(listing.ops)
                 or (site.keyed and not fixed_values)
-                or dtypes.resource in types
+                or stretch.passes_lists
+                or not {dtypes.resource, dtypes.variant}.isdisjoint(types)
             ):
                 return general
             call = stretch.bind(symbols, arrays)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,13 +27,14 @@ class GridTable:
         self.op = ""
         self.origin: Origin = None
         """The op being lowered, and the user's line that it came from."""
+        self._any_index = functools.cache(lambda dims: fresh_index(dims)[0])
         self.probing = True
         """While set, elements are opaque operands: nothing is inlined until all readers are known."""
 
     def probe(self, dims: Dims, element: Callable[[Index], Any]) -> tuple[Expr, list[LazyGrid], int]:
         """One element, the grids that it reads (once per distinct index) and its own work."""
         was, self.probing = self.probing, True
-        value = element(fresh_index(dims)[0])
+        value = element(self._any_index(tuple(dims)))
         self.probing = was
         nodes = list(walk([value]))
         return value, [node.data[0] for node in nodes if node.kind == "operand"], work_of(nodes)

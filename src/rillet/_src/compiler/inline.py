@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,6 +23,24 @@ class Applied(NamedTuple):
     outputs: Sequence[int]
     origin: Origin
     has_effects: bool
+
+
+def _narrowed(applied: Applied, needed: set[int]) -> Applied:
+    """A loop or a branch without the outputs that are not needed."""
+    if applied.op.narrow is None:
+        return applied
+    wanted = [at for at, value in enumerate(applied.outputs) if value in needed]
+    inputs, attrs, outputs = applied.op.narrow(applied.attrs, wanted)
+    inputs, outputs = [applied.inputs[at] for at in inputs], [applied.outputs[at] for at in outputs]
+    return applied._replace(inputs=inputs, attrs=attrs, outputs=outputs)
+
+
+def _resizes_list(op: Op, attrs: Attrs) -> bool:
+    values = [
+        attrs[a.name] if a.is_list else [attrs[a.name]] for a in op.signature.stored if a.kind == "func"
+    ]
+    nodes = [node for graphs in values for graph in graphs for node in graph.nodes]
+    return attrs.get("resize_if_index_out_of_bounds") or any(_resizes_list(n.op, n.attrs) for n in nodes)
 
 
 class Listing:
@@ -77,9 +96,18 @@ class Listing:
         needed, kept = set(self.outputs), []
         for applied in reversed(self.ops):
             if applied.has_effects or needed.intersection(applied.outputs):
+                applied = _narrowed(applied, needed)
                 needed.update(applied.inputs)
                 kept.append(applied)
         self.ops = kept[::-1]
+
+    @functools.cached_property
+    def has_loop(self) -> bool:
+        return any("body" in applied.attrs for applied in self.ops)
+
+    @functools.cached_property
+    def resizes_lists(self) -> bool:
+        return any(_resizes_list(applied.op, applied.attrs) for applied in self.ops)
 
     def is_used(self, value: int) -> bool:
         return value in self._last_use

@@ -76,6 +76,10 @@ class Pointer:
     def _mask(self, mask: Value | None) -> Value:
         return self.function.constant(True, dtypes.bool_).splat(self.lanes) if mask is None else mask
 
+    def prefetch(self) -> None:
+        """Harmless at any address."""
+        self.function.emit(f"call void @llvm.prefetch({self}, i32 0, i32 3, i32 1)")
+
     def load_atomic(self) -> Value:
         return self.function.value(f"load atomic i64, {self} seq_cst, align 8", dtypes.int64)
 

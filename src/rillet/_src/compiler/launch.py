@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import ctypes
 import itertools
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from rillet._src.compiler.program import Program, Routine
 from rillet._src.core import errors
 from rillet._src.core.arrays import aligned_empty
 from rillet._src.core.dims import Dims
+from rillet._src.core.recycling import RECYCLED_BYTES, recycled_empty
 from rillet._src.core.resources import VariableBuffer, latest_version, next_version
 from rillet._src.core.spec import Array
 
@@ -84,11 +86,15 @@ def _report(routine: Routine, values: Sequence[int], arena: Array) -> None:
         if buffer.array is not None:
             return buffer.array
         array = np.empty(_shape(buffer.dims, values), buffer.dtype.numpy)
-        ctypes.memmove(array.ctypes.data, int(frame[routine.numbers[buffer]]), array.nbytes)
+        ctypes.memmove(array.ctypes.data, int(frame[routine.numbers[buffer.owner]]), array.nbytes)
         return array
 
     check.report(*map(contents, check.operands))
     raise errors.InternalError(None, None, "A check failed in compiled code, but its op found no fault.")
+
+
+def _allocator(size: int) -> Callable[..., Array]:
+    return recycled_empty if size in RECYCLED_BYTES else aligned_empty if size >= _ALIGNED_BYTES else np.empty
 
 
 def _verify(array: Array | None, buffer: Buffer) -> None:
@@ -142,13 +148,8 @@ class Launcher:
         bare = routine.image(values)
         arenas = _arenas if bare[Header.ARENA_BYTES] < _SHARED_ARENA_BYTES else self._large_arenas
         layouts = [(_shape(dims, values), buffer.dtype.numpy) for buffer, dims in self.outputs]
-        allocations: list[tuple[Any, ...]] = [
-            (
-                aligned_empty if np.prod(shape, dtype=float) * dtype.itemsize >= _ALIGNED_BYTES else np.empty,
-                shape,
-                dtype,
-            )
-            for shape, dtype in layouts
+        allocations = [
+            (_allocator(math.prod(shape) * dtype.itemsize), shape, dtype) for shape, dtype in layouts
         ]
         state: tuple[int, Array, _Snapshot | None] = -1, bare, None
 

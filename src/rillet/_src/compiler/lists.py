@@ -15,11 +15,13 @@ from rillet._src.compiler.lowered import Lowered, NeedsHost, NeedsValue, is_know
 from rillet._src.core import dtypes
 from rillet._src.core.backend import HOST_ONLY
 from rillet._src.core.convert import as_tensor
-from rillet._src.core.dims import BadInput, Dim, Dims, differ
+from rillet._src.core.dims import UNKNOWN, BadInput, Dim, Dims, differ
 from rillet._src.core.dtypes import DType
 from rillet._src.core.lowering import Index
 from rillet._src.core.scalar import Scalar, select
 from rillet._src.core.spec import Array, Spec, integer_value
+from rillet._src.ops.arithmetic import Maximum
+from rillet._src.ops.lists import declared_extents
 
 if TYPE_CHECKING:
     from rillet._src.compiler.specialize import Specializer
@@ -44,6 +46,10 @@ class ListValue:
     """(row, item) pairs, oldest first."""
     blank: bool = False
     """Whether no item of `base` will ever be read."""
+    declared: Dims | None = None
+    """What its maker said of the items' extents, which a later item may still differ within."""
+    from_loop: bool = False
+    """Whether it is as a loop left it. Only then is it worth passing to Python as a whole array."""
 
     def as_tensor(self) -> Lowered:
         tensor = Lowered(Spec(dtypes.variant, (), None, Spec(self.dtype, self.element)))
@@ -75,18 +81,23 @@ class Lists:
             raise NeedsHost("it works on a list that is held in Python")
         return tensor.items if shape is None else tensor.items.with_element(_stated(shape))
 
-    def _number(self, value: Dim) -> Lowered:
-        return Lowered(Spec(dtypes.int32, (), integer_value(value, dtypes.int32)))
-
     def _scalar(self, tensor: Any) -> LazyGrid:
         if tensor._spec.dims != () or tensor.dtype is not dtypes.int32:
             raise NeedsHost("a list's index is not an int32 scalar")
         return self.trace.grid_of(tensor)
 
-    def _new(self, dtype: DType, element: Dims | None, capacity: Dim, length: Dim, **rest: Any) -> Lowered:
+    def _new(self, dtype: DType, shape: Lowered, capacity: Dim, length: Lowered) -> ListValue:
         if dtype.name in HOST_ONLY or dtype is dtypes.resource:
             raise NeedsHost(f"it makes a list of {dtype.name} values")
-        return ListValue(dtype, element, capacity, self._number(length), **rest).as_tensor()
+        said = declared_extents(shape._spec)
+        declared = said and tuple(size if isinstance(size, int) else UNKNOWN for size in said)
+        return ListValue(dtype, _stated(shape), capacity, length, declared=declared)
+
+    def _needs_room(self, length: Lowered) -> Dim:
+        """Check that a growing list can be this long. Gives the capacity."""
+        capacity, size = self.trace.capacity.poly, self._scalar(length)
+        self.lowerer.check((), lambda _: size[()] > self.lowerer.number(capacity, dtypes.int32), [], _outgrow)
+        return capacity
 
     def _check_row(self, row: LazyGrid, items: ListValue) -> None:
         length = self._scalar(items.length)
@@ -125,30 +136,30 @@ class Lists:
         if len(items.changes) >= _MAX_CHANGES:
             whole = self.lowerer.stored(self.dense(items, items.capacity))
             items = replace(items, base=lambda dims: whole, changes=(), blank=False)
-        return replace(items, changes=(*items.changes, (row, self.lowerer.reshape(item, items.item_dims))))
+        change = row, self.lowerer.reshape(item, items.item_dims)
+        return replace(items, changes=(*items.changes, change), from_loop=False)
 
     def EmptyTensorList(self, shape: Lowered, most: Lowered, element_dtype: DType) -> Lowered:
         if most._spec.constant is None or most._spec.constant >= 0:
             raise NeedsHost("it makes a list with a maximum length")
-        return self._new(element_dtype, _stated(shape), self.trace.capacity.poly, 0, blank=True)
+        items = self._new(element_dtype, shape, self.trace.capacity.poly, _number(0))
+        return replace(items, blank=True).as_tensor()
 
     def TensorListReserve(self, shape: Lowered, count: Lowered, element_dtype: DType) -> Lowered:
         if is_known(count._spec) or count.inputs:
             length = _known_count(count)
-            return self._new(element_dtype, _stated(shape), length, length)
-        capacity, size = self.trace.capacity.poly, self._scalar(count)
+            capacity = self._needs_room(count) if self.trace.lists_resize else length
+            return self._new(element_dtype, shape, capacity, _number(length)).as_tensor()
+        size = self._scalar(count)
         self.lowerer.check((), lambda _: size[()] < 0, [size], _report_count)
-        self.lowerer.check((), lambda _: size[()] > self.lowerer.number(capacity, dtypes.int32), [], _outgrow)
-        return replace(
-            self._items(self._new(element_dtype, _stated(shape), capacity, 0)), length=count
-        ).as_tensor()
+        return self._new(element_dtype, shape, self._needs_room(count), count).as_tensor()
 
     def TensorListFromTensor(self, tensor: Lowered, shape: Lowered) -> Lowered:
         grid = self.trace.grid_of(tensor)
         if not grid.dims:
             raise NeedsHost("it makes a list from a scalar")
-        made = self._new(grid.dtype, grid.dims[1:], grid.dims[0], grid.dims[0], base=lambda dims: grid)
-        return self._items(made, None, shape).as_tensor()
+        items = self._new(grid.dtype, shape, grid.dims[0], _number(grid.dims[0]))
+        return replace(items.with_element(grid.dims[1:]), base=lambda dims: grid).as_tensor()
 
     def TensorListLength(self, tensor: Lowered) -> Lowered:
         return self._items(tensor).length
@@ -167,9 +178,13 @@ class Lists:
     def TensorListSetItem(
         self, tensor: Lowered, index: Lowered, item: Lowered, resize_if_index_out_of_bounds: bool
     ) -> Lowered:
-        if resize_if_index_out_of_bounds:
-            raise NeedsHost("the list's size depends on data")
         items, row = self._items(tensor, item.dtype).with_element(item._spec.dims), self._scalar(index)
+        if resize_if_index_out_of_bounds:
+            if items.capacity != self.trace.capacity.poly or items.blank:
+                raise NeedsHost("the list's size depends on data")
+            last: Any = Maximum(items.length - 1, index)
+            items = replace(items, length=_plus(last, 1))
+            self._needs_room(items.length)
         self._check_row(row, items)
         return self._changed(items, row, self.trace.grid_of(item)).as_tensor()
 
@@ -177,13 +192,10 @@ class Lists:
         items = self._items(tensor, item.dtype).with_element(item._spec.dims)
         if items.capacity != self.trace.capacity.poly:
             raise NeedsHost("it appends to a list of fixed size")
-        row = self._scalar(items.length)
-        self.lowerer.check(
-            (), lambda _: row[()] >= self.lowerer.number(items.capacity, dtypes.int32), [], _outgrow
-        )
-        return replace(
-            self._changed(items, row, self.trace.grid_of(item)), length=_plus(items.length, 1)
-        ).as_tensor()
+        length = _plus(items.length, 1)
+        self._needs_room(length)
+        changed = self._changed(items, self._scalar(items.length), self.trace.grid_of(item))
+        return replace(changed, length=length).as_tensor()
 
     def TensorListPopBack(self, tensor: Lowered, shape: Lowered, element_dtype: DType) -> list[Lowered]:
         items = self._items(tensor, element_dtype, shape)
@@ -233,6 +245,18 @@ class Lists:
             return total
         whole = added(self.dense(a, a.capacity), self.dense(b, a.capacity))
         return replace(a, base=lambda dims: whole, changes=(), blank=False)
+
+
+def entering(rows: LazyGrid, declared: Dims | None) -> Lowered:
+    """A list that comes from Python as one array."""
+    length = rows.dims[0]
+    return ListValue(
+        rows.dtype, rows.dims[1:], length, _number(length), lambda dims: rows, declared=declared
+    ).as_tensor()
+
+
+def _number(value: Dim) -> Lowered:
+    return Lowered(Spec(dtypes.int32, (), integer_value(value, dtypes.int32)))
 
 
 def _stated(shape: Lowered) -> Dims | None:

@@ -41,7 +41,9 @@ class Launch:
         units = evaluate(self.units, leaf)
         if len(self.parts) == 1:
             return units
-        passed = sum(evaluate(b.size, leaf) * b.dtype.size for b in self.kernel.blocked_buffers) // units
+        passed = sum(evaluate(b.size, leaf) * b.dtype.size for b in self.kernel.blocked_buffers) // (
+            units or 1
+        )
         rows = max(1, _BLOCK_BYTES // max(1, passed))
         if self.grain > 1:  # whole tiles, and enough of them to be worth fetching the right operands
             return max(rows, 24, self.grain) // self.grain * self.grain

@@ -36,10 +36,12 @@ def _settled(dims: Dims) -> Dims:
 
 
 class Specializer(Trace):
-    def __init__(self, capacity: Symbol) -> None:
+    def __init__(self, capacity: Symbol, lists_resize: bool) -> None:
         self.lowerer = Lowerer()
         self.capacity = capacity
         """How many items a growing list can hold."""
+        self.lists_resize = lists_resize
+        """Whether any list may be written past its end, so that all must be able to grow."""
         self.keeps_order = False
         """Whether it has a check that must not move past an update."""
         self.inputs: dict[Buffer, int] = {}
@@ -51,7 +53,7 @@ class Specializer(Trace):
         self._constants: dict[Any, Lowered] = {}
 
     def nested(self) -> Specializer:
-        inner = Specializer(self.capacity)
+        inner = Specializer(self.capacity, self.lists_resize)
         inner.lowerer.table.origin = self.lowerer.table.origin
         return inner
 

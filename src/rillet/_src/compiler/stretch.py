@@ -9,18 +9,18 @@ import numpy as np
 
 from rillet._src.compiler.inline import Listing
 from rillet._src.compiler.launch import Launcher
-from rillet._src.compiler.lists import Outgrown
+from rillet._src.compiler.lists import Lists, Outgrown, entering
 from rillet._src.compiler.lowered import Lowered, NeedsHost, NeedsOrder, NeedsValue
 from rillet._src.compiler.poly import Guards, Symbol
 from rillet._src.compiler.program import Program
 from rillet._src.compiler.specialize import Specializer
 from rillet._src.core import dtypes
 from rillet._src.core.backend import Runner
-from rillet._src.core.dims import Dim
 from rillet._src.core.dtypes import DType
 from rillet._src.core.resources import VariableBuffer
 from rillet._src.core.scope import tracing
 from rillet._src.core.spec import Array, Spec, integer_value
+from rillet._src.core.tensor_list import TensorList, holds_list
 
 Kind: TypeAlias = tuple[Any, ...]
 _FIRST_CAPACITY = 64
@@ -50,6 +50,10 @@ def signature_of(types: Sequence[DType], arrays: Sequence[Array], keyed: Collect
             value = resource.array if isinstance(resource, VariableBuffer) else None
             held = None if value is None else (dtypes.from_numpy(value.dtype), value.shape)
             kinds.append(("handle", first_seen.setdefault(id(resource), position), held))
+        elif dtype is dtypes.variant and holds_list(array) and (rows := array.item().rows) is not None:
+            held = array.item().held
+            kinds.append(("list", (held.dtype, held.extents), rows.ndim))
+            numbers += rows.shape
         elif position in keyed:
             kinds.append(("value", dtype, array.shape))
             numbers += array.ravel().tolist()
@@ -76,18 +80,22 @@ class Stretch:
         ]
         self._symbol_places = [self._pattern.index(symbol) for symbol in symbols.values()]
         self.capacity = _FIRST_CAPACITY
-        for native_lists in True, False:
-            trace = Specializer(Symbol(self.guards, len(symbols), self.capacity))
-            inputs = self._add_inputs(trace)
+        # Moving a whole list in or out is worth it only for a loop. Any other has to be Python's throughout.
+        for takes_lists, makes_lists in (listing.has_loop, True), (False, True), (False, False):
+            trace = Specializer(Symbol(self.guards, len(symbols), self.capacity), listing.resizes_lists)
+            inputs = self._add_inputs(trace, takes_lists)
             values: dict[int, Any] = dict(zip(listing.alive(start), inputs, strict=True))
-            self.stop, self.reason, self.on_host = self._replay(trace, listing, start, values, native_lists)
+            self.stop, self.reason, self.on_host = self._replay(trace, listing, start, values, makes_lists)
             self.results = listing.alive(self.stop)
-            # A list that outlives the program has to be Python's from the start.
-            if not any(values[value].items for value in self.results):
+            results = [values[value] for value in self.results]
+            given = set(map(id, inputs))
+            if all(
+                tensor.items is None or tensor.items.from_loop or id(tensor) in given for tensor in results
+            ):
                 break
-        self._compile(trace, inputs, [values[value] for value in self.results])
+        self._compile(trace, inputs, results)
 
-    def _add_inputs(self, trace: Specializer) -> list[Lowered]:
+    def _add_inputs(self, trace: Specializer, takes_lists: bool) -> list[Lowered]:
         numbers = iter(
             n if symbol is None else symbol.poly
             for n, symbol in zip(self.signature.numbers, self._pattern, strict=True)
@@ -102,14 +110,19 @@ class Stretch:
             elif role == "value":
                 elements = np.array([next(numbers) for _ in np.ndindex(shape)], object).reshape(shape)
                 spec = Spec(detail, shape, integer_value(elements, detail))
+            elif role == "list":
+                rows = Spec(detail[0], tuple(next(numbers) for _ in range(shape)))
+                if takes_lists:
+                    inputs.append(entering(trace.grid_of(trace.add_input(position, rows)), detail[1]))
+                    continue
+                spec = Spec(dtypes.variant, ())
             else:
-                dims: list[Dim] = [next(numbers) for _ in range(shape)]
-                spec = Spec(detail, tuple(dims))
+                spec = Spec(detail, tuple(next(numbers) for _ in range(shape)))
             inputs.append(trace.add_input(position, spec))
         return inputs
 
     def _replay(
-        self, trace: Specializer, listing: Listing, start: int, values: dict[int, Any], native_lists: bool
+        self, trace: Specializer, listing: Listing, start: int, values: dict[int, Any], makes_lists: bool
     ) -> tuple[int, str, bool]:
         """Gives where the stretch ends, why, and whether the op there runs on the host."""
         with tracing(trace):
@@ -118,7 +131,7 @@ class Stretch:
                 try:
                     trace.run_op(listing, at, values)
                     made = [values[value] for value in listing.ops[at].outputs if listing.is_used(value)]
-                    if not native_lists and any(tensor.items for tensor in made):
+                    if not makes_lists and any(tensor.items for tensor in made):
                         raise NeedsHost("its list is needed in Python")
                 except NeedsHost as obstacle:
                     if isinstance(obstacle, NeedsValue) and obstacle.inputs:
@@ -141,6 +154,13 @@ class Stretch:
         place.update({id(tensor): n for n, tensor in enumerate(computed, len(inputs) + len(self.constants))})
         self.picks = [place[id(tensor)] for tensor in results]
         self.types = [tensor.dtype for tensor in results]
+        # A list leaves as its array, and its length comes after all the other outputs.
+        lists = {at: tensor.items for at, tensor in enumerate(computed) if tensor.items is not None}
+        for at, items in lists.items():
+            computed[at] = Lowered.of(Lists(trace).dense(items, items.capacity))
+            computed.append(items.length)
+        self._leaving = [(at, Spec(items.dtype, items.declared)) for at, items in lists.items()]
+        self.passes_lists = bool(lists) or any(tensor.items for tensor in inputs)
         stages, outputs = trace.finish(computed)
         tensors = [buffer for buffer in trace.inputs if buffer.role == "input"]
         read, written = [b for b in trace.values if b not in trace.updated], list(trace.updated)
@@ -185,7 +205,11 @@ class Stretch:
         """From all of the stretch's inputs to all of its results."""
 
         def run(arrays: Sequence[Array]) -> list[Array]:
-            available = [*arrays, *self.constants, *call(*[arrays[position] for position in self.passed])]
+            passed = [arrays[position] for position in self.passed]
+            outputs = list(call(*[array.item().rows if holds_list(array) else array for array in passed]))
+            for at, held in reversed(self._leaving):
+                outputs[at] = TensorList.of_rows(held, outputs[at][: outputs.pop()]).boxed()
+            available = [*arrays, *self.constants, *outputs]
             return [available[pick] for pick in self.picks]
 
         return run

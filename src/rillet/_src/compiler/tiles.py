@@ -15,6 +15,9 @@ from rillet._src.compiler.stage import coalesce
 from rillet._src.core.dims import Dim
 
 _STREAMED_BYTES = 256 << 10  # a right operand above this is taken a panel at a time
+_UNCACHED_BYTES = 1 << 20
+_ROWS_AHEAD = 12
+_EPILOGUE_VECTORS = 4  # LLVM makes poor code of masks over more, unless they are a power of two
 
 
 class TileWriter(NestWriter):
@@ -46,7 +49,9 @@ class TileWriter(NestWriter):
         by_columns = updates or self.right[0].typical_bytes > self.left[0].typical_bytes
         self.share_out([*batches, self.across, *rows] if by_columns else [*batches, *rows, self.across])
         streamed = right_bytes > _STREAMED_BYTES
-        self.spilled = self.f.scratch(self.node.dtype, self.height * self.tile.vectors * self.tile.lanes)
+        self.spilled = self.f.scratch(
+            self.node.dtype, (self.height * self.tile.vectors + self.tile.fold) * self.tile.lanes
+        )
         self.corner: dict[int, tuple[Integer, Integer]] = {}
         for _ in self._tiles([*batches, self.across, *rows] if streamed else [*batches, *rows, self.across]):
             self._write_tile()
@@ -78,14 +83,21 @@ class TileWriter(NestWriter):
             self.spilled.at(number * tile.lanes).store(total)
         # A loop over the tile's rows keeps the fused stages' code short, and costs a store and a load each.
         for line in f.range(0, self.height if exact_rows else smaller(self.height, rows - row)):
-            for _ in e.at_lanes(self.across.runs[0], column, tile.width, count):
-                if self.down:
-                    e.bind_apart(self.down.runs, row + line)
-                sums = self.spilled.at(line * (tile.width * tile.fold)).load(tile.width * tile.fold)
-                while sums.lanes > tile.width:
-                    sums = sums.shuffle(range(0, sums.lanes, 2)) + sums.shuffle(range(1, sums.lanes, 2))
-                e.define(self.node, sums)
-                self.finish_elements()
+            for start in range(0, tile.width, _EPILOGUE_VECTORS * tile.lanes):
+                width = min(_EPILOGUE_VECTORS * tile.lanes, tile.width - start)
+                lanes = width if width & (width - 1) == 0 else -(-width // tile.lanes) * tile.lanes
+                used = width if count is None else smaller(count - start, width)
+                for _ in e.at_lanes(self.across.runs[0], column + start, lanes, used):
+                    if self.down:
+                        e.bind_apart(self.down.runs, row + line)
+                    e.define(self.node, self._sums(line * tile.width + start, lanes))
+                    self.finish_elements()
+
+    def _sums(self, first: Integer, lanes: int) -> Any:
+        sums = self.spilled.at(first * self.tile.fold).load(lanes * self.tile.fold)
+        while sums.lanes > lanes:
+            sums = sums.shuffle(range(0, sums.lanes, 2)) + sums.shuffle(range(1, sums.lanes, 2))
+        return sums
 
     def _multiply(
         self, row: Integer, last_line: Integer | None, column: Integer, count: Integer | None
@@ -110,6 +122,13 @@ class TileWriter(NestWriter):
         masks = [self._column_mask(vector, count) for vector in range(tile.vectors)]
         totals = [f.constant(0, self.node.dtype).splat(tile.lanes)] * (self.height * tile.vectors)
 
+        # The processor does not foresee steps from one row of a large, unpacked matrix to the next.
+        step = self._stride(self.right[1], runs[-1]) if runs else 0
+        is_far = (
+            self.right[0].typical_bytes > _UNCACHED_BYTES and isinstance(step, int) and step > 2 * tile.width
+        )
+        ahead = _ROWS_AHEAD * step if is_far else 0
+
         def add_terms(depth: int, lefts: Sequence[Pointer], right: Pointer, shift: Integer) -> None:
             if depth < len(runs):
                 run = runs[depth]
@@ -118,6 +137,8 @@ class TileWriter(NestWriter):
                     add_terms(depth + 1, lefts, moved, shift + k * self._stride(self.left[1], run))
                 return
             vectors = [right.at(n * tile.lanes).load(tile.lanes, mask) for n, mask in enumerate(masks)]
+            for n in range(tile.vectors if ahead else 0):
+                right.at(ahead + n * tile.lanes).prefetch()
             for line, start in enumerate(lefts):
                 factor = start.at(shift).load_repeated(tile.fold, tile.lanes)
                 for n, vector in enumerate(vectors, line * tile.vectors):

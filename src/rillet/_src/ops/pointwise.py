@@ -95,9 +95,10 @@ def is_large(*inputs: Spec, **attrs: Any) -> bool:
     return any(spec.size >= LARGE for spec in inputs)
 
 
-def _is_large_and_narrow(*inputs: Spec, **attrs: Any) -> bool:
-    """NumPy has no vector loops for the 16-bit floats."""
-    return working_dtype(inputs[0].dtype) is not inputs[0].dtype and is_large(*inputs)
+def _outruns_ufunc(*inputs: Spec, **attrs: Any) -> bool:
+    """NumPy has one thread, and no vector loops for the 16-bit floats."""
+    is_narrow = working_dtype(inputs[0].dtype) is not inputs[0].dtype
+    return any(spec.size >= (LARGE if is_narrow else 2 * LARGE) for spec in inputs)
 
 
 def rounded_once(formula: Formula) -> Formula:
@@ -197,7 +198,7 @@ def pointwise(
         if symbolic is None
         else lambda *arrays: np.frompyfunc(symbolic, len(arrays), 1)(*arrays),
         lower=lower_formula(formula, guard),
-        native=native or (_is_large_and_narrow if isinstance(kernel, np.ufunc) else is_large),
+        native=native or (_outruns_ufunc if isinstance(kernel, np.ufunc) else is_large),
         vjp=None if partials is None else vjp_from(partials, broadcasts),
         batch=batch or (batch_same_shape if rule is same_shape else batch_broadcasting),
         partials=partials,

@@ -1,0 +1,165 @@
+"""Loops, branches and lists run in native code, and agree with eager execution."""
+
+import numpy as np
+import pytest
+
+import rillet as tf
+
+
+def power_until(x):
+    return tf.while_loop(lambda y: tf.reduce_sum(y) < 400.0, lambda y: [y * 1.01 + tf.sin(x) * 0.01], [x])[0]
+
+
+def nested(x):
+    def row(i, y):
+        return i + 1, tf.while_loop(lambda j, _: j <= i, lambda j, z: (j + 1, tf.tanh(z) + x), (0, y))[1]
+
+    return tf.while_loop(lambda i, _: i < 4, row, (0, x))[1]
+
+
+def branching(x):
+    def step(i, y):
+        return i + 1, tf.cond(i % 3 == 0, lambda: y * x, lambda: tf.sin(y) + 1.0)
+
+    return tf.while_loop(lambda i, _: i < 10, step, (0, x))[1]
+
+
+def cases(x):
+    branches = [lambda: x * x, lambda: tf.exp(x), lambda: -x]
+    return tf.add_n(
+        [tf.switch_case(tf.cast(x[0, 0], tf.int32) + shift, branches) for shift in (-9, -1, 0, 9)]
+    )
+
+
+def swapping(x):
+    body = lambda i, a, b: (i + 1, tf.reverse(b, [1]), a * 0.5 + b)
+    return tf.while_loop(lambda i, *_: i < 5, body, (0, x, x * x))[1]
+
+
+def indexing(x):
+    body = lambda i, y: (i + 1, tf.tanh(y + x[i] * x[-1 - i]))
+    return tf.while_loop(lambda i, _: i < tf.shape(x)[0], body, (0, x[0]))[1]
+
+
+def never(x):
+    return tf.while_loop(lambda y: y[0, 0] < 0.0, lambda y: [y * y], [x])[0]
+
+
+def appending(x):
+    def step(i, y, items):
+        return i + 1, y * 1.04, items.write(i, y)
+
+    start = 0, x, tf.TensorArray(x.dtype, 0, dynamic_size=True)
+    return tf.while_loop(lambda i, y, _: y[0, 0] < 50.0, step, start)[2].stack()
+
+
+PROGRAMS = {
+    "until": power_until,
+    "nested": nested,
+    "branching": branching,
+    "cases": cases,
+    "swapping": swapping,
+    "indexing": indexing,
+    "never": never,
+    "appending": appending,
+    "map_fn": lambda x: tf.map_fn(lambda row: tf.nn.softmax(row) * x[0], x),
+    "scan": lambda x: tf.scan(lambda total, row: tf.sin(total) * row, x),
+    "foldr": lambda x: tf.foldr(lambda total, row: tf.tanh(total * row), x),
+}
+
+
+def gradient_of(function):
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = tf.reduce_sum(tf.sin(function(x) * 0.01))
+        return tf.convert_to_tensor(tape.gradient(loss, x))
+
+    return gradient
+
+
+def sample(rows):
+    return tf.constant(np.random.default_rng(rows).uniform(1, 2, (rows, 5)))
+
+
+def traced(function):
+    return tf.function(function, input_signature=[tf.TensorSpec([None, 5], tf.float64)])
+
+
+@pytest.mark.parametrize("order", [0, 1, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_it_agrees_with_eager(name, order):
+    function = PROGRAMS[name]
+    for _ in range(order):
+        function = gradient_of(function)
+    compiled = traced(function)
+    for rows in 3, 1, 70, 4:
+        np.testing.assert_allclose(compiled(sample(rows)), function(sample(rows)), rtol=1e-9, atol=1e-14)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_tape_outside_agrees_with_eager(name):
+    outside, eager = gradient_of(traced(PROGRAMS[name])), gradient_of(PROGRAMS[name])
+    for rows in 3, 1, 70, 4:
+        np.testing.assert_allclose(outside(sample(rows)), eager(sample(rows)), rtol=1e-9, atol=1e-14)
+
+
+def host_ops(function):
+    return [step.op for step in tf.explain(traced(function), sample(3)).host_steps]
+
+
+@pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - {"appending"}))
+def test_no_python_runs(name):
+    assert host_ops(PROGRAMS[name]) == []
+
+
+@pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - {"appending", "nested"}))
+def test_no_python_runs_for_gradients(name):
+    assert host_ops(gradient_of(PROGRAMS[name])) == []
+    assert host_ops(gradient_of(gradient_of(PROGRAMS[name]))) == []
+
+
+def test_a_growing_array_returns_to_python_only_for_its_final_size():
+    assert host_ops(appending) == ["TensorListStack"]
+
+
+def test_variables_change_in_loops_and_branches():
+    total, odd = tf.Variable([0.0, 1.0]), tf.Variable(0)
+
+    @tf.function
+    def run(count):
+        before = total + 0.0
+
+        def step(i):
+            total.assign(tf.reverse(total, [0]) + 1.0)
+            tf.cond(i % 2 == 1, lambda: odd.assign_add(i) + 0, lambda: odd + 0)
+            return [i + 1]
+
+        tf.while_loop(lambda i: i < count, step, [0])
+        return before, total + 0.0
+
+    assert [value.numpy().tolist() for value in run(tf.constant(5))] == [[0, 1], [6, 5]]
+    assert int(odd) == 4
+    assert not tf.explain(run, tf.constant(5)).host_steps
+
+
+def test_outgrowing_a_stack_updates_variables_once():
+    calls = tf.Variable(0)
+
+    @tf.function
+    def run(x):
+        calls.assign_add(1)
+        return gradient_of(power_until)(x)
+
+    run(sample(1))
+    assert int(calls) == 1
+
+
+def test_a_bad_index_in_a_loop_is_an_error():
+    @tf.function
+    def run(x, count):
+        return tf.while_loop(lambda i, _: i < count, lambda i, y: (i + 1, y + x[i]), (0, x[0]))[1]
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="3"):
+        run(sample(3), tf.constant(9))
+    np.testing.assert_allclose(run(sample(3), tf.constant(1)), 2 * sample(3)[0])
