@@ -138,11 +138,11 @@ def cumsum(
     x: Any, axis: Any = 0, exclusive: bool = False, reverse: bool = False, name: str | None = None
 ) -> Tensor:
     """The running sum along `axis`. An `exclusive` one leaves each element out of its own sum."""
-    return as_tensor(scans.Cumsum(x, axis, exclusive=exclusive, reverse=reverse))
+    return as_tensor(scans.Cumsum(as_tensor(x), axis, exclusive=exclusive, reverse=reverse))
 
 
 def cumprod(
     x: Any, axis: Any = 0, exclusive: bool = False, reverse: bool = False, name: str | None = None
 ) -> Tensor:
     """The running product along `axis`. An `exclusive` one leaves each element out of its own product."""
-    return as_tensor(scans.Cumprod(x, axis, exclusive=exclusive, reverse=reverse))
+    return as_tensor(scans.Cumprod(as_tensor(x), axis, exclusive=exclusive, reverse=reverse))

@@ -13,12 +13,13 @@ import numpy as np
 
 from rillet._src.core import dtypes
 from rillet._src.core.convert import as_tensor
-from rillet._src.core.dims import is_static
+from rillet._src.core.dims import UNKNOWN, is_static
 from rillet._src.core.op import Op
 from rillet._src.core.scope import Trace, tracing
 from rillet._src.core.signature import Attrs
 from rillet._src.core.spec import Spec
 from rillet._src.core.tensor import Tensor
+from rillet._src.graph.graph import Graph, replay
 from rillet._src.ops import arithmetic, joining, logic, padding, shapes, views
 
 Extent = int | Tensor
@@ -33,7 +34,14 @@ class Example(Tensor):
     def __init__(self, value: Tensor, varies: bool = True) -> None:
         self.dtype, self.value, self.varies = value.dtype, value, varies
         spec = value._spec
-        self._spec = Spec(spec.dtype, spec.extents and spec.extents[1:]) if varies else spec
+        self._spec = _without_batch(spec) if varies else spec
+
+
+def _without_batch(spec: Spec) -> Spec:
+    """In a tensor list it is the elements that have the batch axis."""
+    if spec.dtype is dtypes.variant:
+        return Spec(spec.dtype, (), None, spec.held and _without_batch(spec.held))
+    return Spec(spec.dtype, spec.extents and spec.extents[1:])
 
 
 def extents(x: Tensor) -> list[Extent]:
@@ -55,7 +63,8 @@ class Batch:
     `stacked` before it applies any op. Their ranks are known, and the op's static inputs do not vary.
     """
 
-    trace: Trace
+    new_trace: Callable[[], Trace]
+    """Makes a trace that batches ops into the present scope."""
     size: Extent
     op: Op
     attrs: Attrs
@@ -68,12 +77,20 @@ class Batch:
 
     def each(self, formula: Callable[[], Any]) -> Any:
         """The result of a formula that is written for one example, on the rule's inputs as they came."""
-        with tracing(self.trace):
+        with tracing(self.new_trace()):
             result = formula()
-        return [*map(self._kept, result)] if isinstance(result, list) else self._kept(result)
+        if isinstance(result, list | tuple):
+            return [*map(self.marked, result)]
+        return self.marked(result) if isinstance(result, Tensor) else result
 
-    def _kept(self, x: Any) -> Any:
-        return x if x is None or x is NotImplemented or isinstance(x, Example) else self.shared(x)
+    def replay(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """One example's outputs of a graph, of the same kind as a rule's inputs."""
+        with tracing(self.new_trace()):
+            return replay(graph, inputs)
+
+    def marked(self, x: Tensor) -> Tensor:
+        """Something of the same kind as a rule's inputs, as its result."""
+        return x if isinstance(x, Example) else self.shared(x)
 
     @staticmethod
     def varies(x: Tensor) -> bool:
@@ -87,6 +104,12 @@ class Batch:
     def stacked(self, x: Tensor) -> Tensor:
         """Every example's `x` along a new first axis."""
         return stacked(x, self.size)
+
+    def stacked_spec(self, spec: Spec) -> Spec:
+        if spec.dtype is dtypes.variant:
+            return Spec(spec.dtype, (), None, spec.held and self.stacked_spec(spec.held))
+        size = self.size if isinstance(self.size, int) else UNKNOWN
+        return Spec(spec.dtype, None if spec.extents is None else (size, *spec.extents))
 
     def aligned(self, x: Tensor, rank: int) -> Tensor:
         """`x`, made to broadcast against stacked examples of this rank."""
