@@ -397,13 +397,16 @@ def test_a_zero_upstream_still_has_its_derivative(derive):
         close(derive(lambda x, f=f: f(x) ** 2)(tf.constant(1.0)), 2 * slope**2)
 
 
-def test_cross_entropy_gradient_with_labels_that_do_not_sum_to_one():
+def test_cross_entropy_gradient_with_labels_that_do_not_sum_to_one(real_tf):
     labels, logits = (
         np.array([[0.0, 0.0, 0.0], [1.0, 1.0, 0.0]]),
         np.array([[0.3, -1.0, 2.0], [1.0, 0.5, 0.0]]),
     )
-    analytic, numeric = tf.test.compute_gradient(tf.nn.softmax_cross_entropy_with_logits, [labels, logits])
-    np.testing.assert_allclose(analytic, numeric, atol=1e-6)
+    ours, theirs = (
+        t.test.compute_gradient(t.nn.softmax_cross_entropy_with_logits, [labels, logits])[0]
+        for t in (tf, real_tf)
+    )
+    np.testing.assert_allclose(ours, theirs, atol=1e-12)
 
 
 @both_ways

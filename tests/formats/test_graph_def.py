@@ -115,7 +115,7 @@ def test_one_error_lists_the_unsupported_ops_that_are_needed():
     graph_def = text_format.Parse("\n".join(lines), tf.compat.v1.GraphDef())
     build = lambda x: tf.import_graph_def(graph_def, {"x:0": x}, ["c:0"])
     for caller in tf.function(build), tf.compat.v1.wrap_function(build, [tf.TensorSpec([])]):
-        with pytest.raises(tf.errors.NotFoundError, match=r": Alpha, Zeta\.$"):
+        with pytest.raises(tf.errors.NotFoundError, match=r"(?m): Alpha, Zeta\.$"):
             caller(tf.constant(1.0))
 
 

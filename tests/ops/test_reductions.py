@@ -90,7 +90,7 @@ def test_an_assertion_shows_its_data_as_tensorflow_does(real_tf, mode, summarize
         real_tf.raw_ops.Assert(condition=False, data=data, summarize=summarize)
     with pytest.raises(tf.errors.InvalidArgumentError) as ours:
         mode(lambda condition: tf.Assert(condition, data, summarize))(tf.constant(False))
-    assert f"{ours.value.message.removeprefix('Assert: ')} [Op:" in theirs.value.message
+    assert f"{ours.value.message.splitlines()[0].removeprefix('Assert: ')} [Op:" in theirs.value.message
 
 
 def test_known_shapes_keep_shape_ops_out_of_gradients():

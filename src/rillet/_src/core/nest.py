@@ -169,9 +169,10 @@ def _up_to(node: _Node, value: Any) -> Iterator[Any]:
         yield value
         return
     kind, _, static, children = node
-    own_kind = _plain_kind(type(value))
-    own_static, members = (None, ()) if own_kind is None else own_kind.split(value)
-    members = list(members)
+    cls: type = type(value)
+    own_kind = _plain_kind(cls)
+    parts: tuple[Any, Iterable[Any]] = (None, ()) if own_kind is None else own_kind.split(value)
+    own_static, members = parts[0], list(parts[1])
     if (
         own_kind is None
         or len(members) != len(children)

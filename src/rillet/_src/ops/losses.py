@@ -70,21 +70,15 @@ def _dense(features: Tensor, labels: Tensor) -> list[Tensor]:
     return [reductions.converted(result, features.dtype) for result in (loss, weights / total - wanted)]
 
 
-def _dense_slope(backprop: Tensor, labels: Tensor) -> Tensor:
-    """The loss's derivative, which `backprop` is only in the rows whose labels sum to 1."""
-    wide, wanted = reductions.widened(backprop), reductions.widened(_broadcast_logits(labels, backprop))
-    excess = normalization.row_sum(wanted) - 1
-    return reductions.converted(wide + excess * (wide + wanted), backprop.dtype)
-
-
 def _dense_vjp(call: Call, of_loss: Tensor | None, of_backprop: Tensor | None) -> list[Tensor | None]:
     features, labels = call.inputs
     needs_logits = call.needs[1] or of_backprop is not None
     logits = _broadcast_logits(features, labels) if needs_logits else features
     gradients: list[Tensor | None] = [None, None]
     if call.needs[0]:
-        slope = call.outputs[1] if of_loss is None else _dense_slope(call.outputs[1], labels)
-        gradients[0] = shapes.sum_to(_logits_gradient(logits, slope, of_loss, of_backprop), features)
+        # As in TensorFlow, the labels are taken to sum to 1. Models with other labels were trained so.
+        slope = _logits_gradient(logits, call.outputs[1], of_loss, of_backprop)
+        gradients[0] = shapes.sum_to(slope, features)
     if call.needs[1]:
         terms = [] if of_backprop is None else [of_backprop]
         if of_loss is not None:
