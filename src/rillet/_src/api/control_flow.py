@@ -67,7 +67,7 @@ def _bare(function: Function) -> Any:
 
 
 def switch_case(branch_index: Any, branch_fns: Any, default: Any = None, name: str = "switch_case") -> Any:
-    """What the function numbered `branch_index` returns. Out of range, it is `default` or the last function."""
+    """What function number `branch_index` returns. Out of range, that is `default` or the last one."""
     if not isinstance(branch_index, Operand) or not as_tensor(branch_index).dtype.is_integer:
         raise TypeError(f"`branch_index` must be an integer tensor, got {branch_index!r}.")
     if not isinstance(branch_fns, list | tuple | Mapping):
@@ -107,7 +107,7 @@ def while_loop(
     maximum_iterations: Any = None,
     name: str | None = None,
 ) -> Any:
-    """Replaces `loop_vars` by `body(*loop_vars)` while `cond(*loop_vars)` holds, and returns the last ones."""
+    """Replaces `loop_vars` by `body(*loop_vars)` while `cond(*loop_vars)` holds, and returns them."""
     _check_callable(cond=cond, body=body)
     if parallel_iterations < 1:
         raise TypeError(f"`parallel_iterations` must be a positive integer, got {parallel_iterations}.")
@@ -143,7 +143,7 @@ class _Rows:
 
     def fold(self, step: Function, state: Any, start: int, reverse: bool) -> Any:
         """Replace `state` by `step(state, position)` for the rows from the `start`th on."""
-        position = lambda done: self.count - 1 - done if reverse else done
+        position: Function = lambda done: self.count - 1 - done if reverse else done
         if executing_eagerly():
             for done in range(start, self.count):
                 state = step(state, position(done))

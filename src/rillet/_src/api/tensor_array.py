@@ -21,7 +21,7 @@ from rillet._src.ops import arithmetic, creation, joining, list_rows, lists, sha
 
 def _as_index(value: Any) -> Tensor:
     index = as_tensor(value, hint=dtypes.int32)
-    return arithmetic.Cast(index, DstT=dtypes.int32) if index.dtype is dtypes.int64 else index  # type: ignore[no-any-return]
+    return arithmetic.Cast(index, DstT=dtypes.int32) if index.dtype is dtypes.int64 else index
 
 
 class TensorArray(CompositeTensor):

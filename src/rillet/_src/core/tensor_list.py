@@ -19,7 +19,7 @@ _UNSET = (None,) * _WIDTH
 
 @dataclass(frozen=True, slots=True, eq=False)
 class TensorList:
-    """The elements are the leaves of a tree of tuples, so a changed list shares all but one path with the old.
+    """The elements are the leaves of a tree of tuples, so a change copies only one path.
 
     An element that was never set is None and stands for zeros. So does a whole missing subtree.
     """

@@ -12,6 +12,7 @@ from typing import Any
 from rillet._src.core import dtypes
 from rillet._src.core.convert import as_tensor
 from rillet._src.core.dims import UNKNOWN, BadInput, Dim, Dims, equal
+from rillet._src.core.inference import infer
 from rillet._src.core.lowering import Grid, Index, Lowering
 from rillet._src.core.op import Op
 from rillet._src.core.scalar import Scalar, select
@@ -22,7 +23,7 @@ from rillet._src.ops import joining, shapes, slicing
 
 @dataclass(eq=False, repr=False)
 class _Part(Op):
-    """Part of an op in compiled code. It has that op's name for the sake of errors, and is not in the table."""
+    """Part of an op in compiled code. Errors name that op, and the table does not hold the part."""
 
     def __post_init__(self) -> None:
         pass
@@ -41,13 +42,13 @@ def _check(L: Lowering, bad: Callable[[], Scalar], operands: Sequence[Grid | Dim
     def report(*arrays: Array) -> None:
         raise BadInput(message.format(*arrays))
 
-    number = lambda value: L.map((), lambda _: L.number(value, dtypes.int64))
+    number: Callable[[Any], Grid] = lambda value: L.map((), lambda _: L.number(value, dtypes.int64))
     grids: list[Any] = [x if hasattr(x, "dims") else number(x) for x in operands]
     L.check((), lambda _: bad(), grids, report)
 
 
 def _checked_row(L: Lowering, index: Grid, extent: Dim, axis: int) -> Callable[[], Dim]:
-    size = lambda: L.number(extent, dtypes.int64)
+    size: Callable[[], Scalar] = lambda: L.number(extent, dtypes.int64)
     message = f"needs an index in [-{{1}}, {{1}}) for axis {axis}, got {{0}}"
     _check(L, lambda: (_wide(index) < -size()) | (_wide(index) >= size()), [index, extent], message)
     return lambda: L.position(_from_front(L, index, extent), extent)
@@ -63,7 +64,7 @@ def _lower_window(L: Lowering, x: Grid, start: Grid, count: Grid, axis: int) -> 
     bad = lambda: (_wide(start) < 0) | (_wide(start) > L.number(extent - size, dtypes.int64))
     message = f"needs a box inside the {{2}} elements of axis {axis}, got begin {{0}} and size {{1}}"
     _check(L, bad, [start, size, extent], message)
-    first = lambda: L.position(start[()], extent - size + 1)
+    first: Callable[[], Dim] = lambda: L.position(start[()], extent - size + 1)
     return L.map(L.dims, lambda at: x[shapes.replaced(at, axis, first() + at[axis])])
 
 
@@ -127,7 +128,7 @@ def patched(vector: Tensor, values: dict[int, Any]) -> Tensor:
 
 
 def slice_at(x: Tensor, begin: Tensor, size: Tensor) -> Any:
-    dims = slicing.Slice.rule(x._spec, begin._spec, size._spec)  # type: ignore[misc]
+    dims = _result(slicing.Slice, x, begin, size)
     if not _is_filled(dims) or UNKNOWN in (size._spec.integers() or ()):
         return NotImplemented
     moving = [axis for axis, start in enumerate(begin._spec.integers() or ()) if start is UNKNOWN]
@@ -136,6 +137,10 @@ def slice_at(x: Tensor, begin: Tensor, size: Tensor) -> Any:
     for axis in moving:
         x = _Window(x, begin[axis], size[axis], axis=axis)
     return slicing.Slice(x, patched(begin, dict.fromkeys(moving, 0)), size)
+
+
+def _cleared(values: Dims) -> dict[int, int]:
+    return {entry: 0 for entry, value in enumerate(values) if value is UNKNOWN}
 
 
 class Moving:
@@ -159,8 +164,7 @@ class Moving:
                 self.is_simple &= item.step == 1 and None not in (item.start, item.stop)
             axis += spanned if item is ... else item is not None
             output_axis += spanned if item is ... else item is None or isinstance(item, slice)
-        cleared = lambda values: {entry: 0 for entry, value in enumerate(values) if value is UNKNOWN}
-        self.bounds = patched(begin, cleared(starts)), patched(end, cleared(stops)), strides
+        self.bounds = patched(begin, _cleared(starts)), patched(end, _cleared(stops)), strides
         whole = sum(1 << entry for entry in self.ranges)
         self.masks = {
             **masks,
@@ -171,9 +175,7 @@ class Moving:
 
 def strided_slice_at(x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, **masks: int) -> Any:
     dims: Dims = x._spec.dims
-    if not _is_filled(dims) or not _is_filled(
-        slicing.StridedSlice.rule(*_specs(x, begin, end, strides), **masks)
-    ):  # type: ignore[misc]
+    if not _is_filled(dims) or not _is_filled(_result(slicing.StridedSlice, x, begin, end, strides, **masks)):
         return NotImplemented
     moving = Moving(len(dims), begin, end, strides, masks)
     if not moving.is_simple:
@@ -186,7 +188,7 @@ def strided_slice_at(x: Tensor, begin: Tensor, end: Tensor, strides: Tensor, **m
 def strided_slice_grad_at(
     shape: Tensor, begin: Tensor, end: Tensor, strides: Tensor, dy: Tensor, **masks: int
 ) -> Any:
-    dims = slicing.StridedSliceGrad.rule(*_specs(shape, begin, end, strides, dy), **masks)  # type: ignore[misc]
+    dims = _result(slicing.StridedSliceGrad, shape, begin, end, strides, dy, **masks)
     if not _is_filled(dims) or not _is_filled(dy._spec.dims):
         return NotImplemented
     moving = Moving(len(dims), begin, end, strides, masks)
@@ -202,5 +204,5 @@ def strided_slice_grad_at(
     return result
 
 
-def _specs(*tensors: Tensor) -> list[Any]:
-    return [tensor._spec for tensor in tensors]
+def _result(op: Op, *inputs: Tensor, **masks: int) -> Any:
+    return infer(op, [tensor._spec for tensor in inputs], masks)[0].extents

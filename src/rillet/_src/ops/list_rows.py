@@ -9,7 +9,7 @@ import numpy as np
 from rillet._src.core import dtypes
 from rillet._src.core.dims import UNKNOWN, BadInput, Dims, show
 from rillet._src.core.dtypes import DType
-from rillet._src.core.op import Call
+from rillet._src.core.op import Call, Op
 from rillet._src.core.spec import Array, Spec
 from rillet._src.core.tensor import Tensor
 from rillet._src.core.tensor_list import TensorList, list_spec, unboxed
@@ -178,7 +178,7 @@ def _split_vjp(call: Call, upstream: Tensor) -> list[Any]:
     return [TensorListConcatV2(upstream, shape, lengths, element_dtype=tensor.dtype)[0], None, None]
 
 
-TensorListSplit = lists.list_op(
+TensorListSplit: Op = lists.list_op(
     "TensorListSplit",
     f"tensor: element_dtype, element_shape: shape_type, lengths: int64 -> output_handle: variant; {_MADE}",
     rule=_split_rule,

@@ -150,7 +150,7 @@ def joined(items: TensorList, elements: Sequence[Array | None], element_shape: A
 
 def declared_shape(handle: Tensor) -> Tensor:
     held = handle._spec.held
-    return shape_argument(held and held.extents)
+    return shape_argument(held.extents if held else None)
 
 
 def row_shape(tensor: Tensor) -> Tensor:

@@ -57,7 +57,7 @@ def _op_for(attrs: Attrs) -> Op:
 
 
 def apply_like(kind: Attrs, inputs: Sequence[Tensor], graphs: Sequence[Graph]) -> list[Tensor]:
-    """Choose between finished graphs as an op with the attributes `kind` does. The selector is the first input."""
+    """Choose between finished graphs, as an op with the attributes `kind` does, by the first input."""
     attrs = with_branches(kind, graphs)
     return dispatch(_op_for(attrs), inputs, attrs)
 

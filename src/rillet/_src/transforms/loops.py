@@ -74,7 +74,7 @@ def apply_loop(cond: Graph, body: Graph, inputs: Sequence[Tensor]) -> list[Tenso
 
 
 def close_loop(cond: Graph, body: Graph, initial: Sequence[Tensor]) -> list[Tensor]:
-    """Finish two graphs that were traced just now, and give the loop's inputs: captures go round unchanged."""
+    """Finish two freshly traced graphs, and give the loop's inputs. Captures go round unchanged."""
     captured = subgraphs.share_captures([cond, body])
     body.outputs += body.arguments[len(initial) :]
     return [*initial, *captured]
@@ -119,9 +119,9 @@ def _as_sequence(result: Any, loop_vars: Sequence[Any]) -> Any:
     """What a body returned, in a container like that of `loop_vars`. A single variable may come bare."""
     if not isinstance(result, list | tuple):
         result = [result]
-    elif len(loop_vars) == 1 and nest.is_nested(loop_vars[0]):
-        if len(result) != 1 or (len(loop_vars[0]) == 1 and not nest.is_nested(result[0])):
-            result = [result]
+    elif len(loop_vars) == 1 and nest.is_nested(only := loop_vars[0]):
+        is_bare = len(result) != 1 or (len(nest.flatten(only)) == 1 and not nest.is_nested(result[0]))
+        result = [result] if is_bare else result
     try:
         nest.assert_same_structure(list(loop_vars), list(result), check_types=False)
     except ValueError as error:
@@ -172,7 +172,8 @@ class _Variables:
             for part, shape in zip(parts, shapes, strict=True):
                 if not part.shape.is_subtype_of(shape):
                     raise ValueError(
-                        f"The shape invariant {shape} of {self._name(leaf)} does not cover its initial shape {part.shape}."
+                        f"The shape invariant {shape} of {self._name(leaf)} does not cover "
+                        f"its initial shape {part.shape}."
                     )
                 specs.append(Spec(part.dtype, extents_of(shape), None, part._spec.held))
         return specs
@@ -193,8 +194,8 @@ class _Variables:
             for part, spec in zip(parts, specs[len(tensors) :], strict=False):
                 if not part.shape.is_subtype_of(spec.shape):
                     raise ValueError(
-                        f"{name} enters the loop with shape {spec.shape}, but has shape {part.shape} after one "
-                        "iteration. To let it vary, give a less specific shape in `shape_invariants`."
+                        f"{name} enters the loop with shape {spec.shape}, but has shape {part.shape} after "
+                        "one iteration. To let it vary, give a less specific shape in `shape_invariants`."
                     )
             self._alternatives[leaf].append(value)
             tensors += parts

@@ -77,7 +77,7 @@ def _is_cheap(node: Node) -> bool:
 
 
 def prepare(op: Op, inputs: Sequence[Tensor], attrs: Attrs) -> list[Tensor] | None:
-    """Run the loop with a list for each value that its gradient could need, and last a count of iterations."""
+    """Run the loop with a list for each value that its gradient could need, and then a counter."""
     if Recording in attrs["body"].derived or not (op.stateful or is_taped(inputs)):
         return None
     if (outputs := frozen_reads.with_reads_first(op, inputs, attrs)) is not None:
@@ -142,7 +142,8 @@ class _BackwardLoop:
 
     def accumulate_rows(self, start: Tensor, rows: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
         handle = lists.TensorListFromTensor(start, lists.shape_argument(lists.row_of(start._spec).extents))
-        total = updated = self.graph.add_argument(lists.spec_for(lists.row_of(start._spec)))
+        total: Tensor = self.graph.add_argument(lists.spec_for(lists.row_of(start._spec)))
+        updated = total
         with tracing(self.graph):
             length = lists.TensorListLength(total)
             for index, row in rows:
@@ -175,7 +176,8 @@ def _single_rows(gradient: Gradient, graph: Graph) -> list[tuple[Tensor, Tensor]
             return None
         with tracing(graph):
             return [(gradient.indices, views.Squeeze(gradient.values, squeeze_dims=[0]))]
-    rows, pending = [], [gradient]
+    rows: list[tuple[Tensor, Tensor]] = []
+    pending = [gradient]
     while pending:
         term = pending.pop()
         if not isinstance(term, GraphTensor) or term.graph is not graph or len(rows) + len(pending) > 8:

@@ -105,7 +105,7 @@ def run_on_arrays(graph: Graph, arrays: Sequence[Array]) -> list[Array]:
 
 
 def is_true(condition: Array) -> bool:
-    """As the ops read a condition: a scalar unless it is zero or empty text, anything else unless it is empty."""
+    """A scalar condition holds unless it is zero or empty text, and any other if it has elements."""
     return bool(condition.size if condition.ndim else condition[()])
 
 
@@ -140,7 +140,7 @@ def same_kind(a: Any, b: Any) -> bool:
 
 
 def rebuilt(alternatives: Sequence[Sequence[Any]], tensors: Sequence[Tensor]) -> list[Any]:
-    """Leaves made of `tensors`. Each stands for any one of its alternatives, such as those of two branches."""
+    """Leaves made of `tensors`. Each stands for one of its alternatives, as two branches give."""
     rest, leaves = iter(tensors), []
     for first, *others in alternatives:
         if not isinstance(first, CompositeTensor):
