@@ -136,6 +136,46 @@ def test_unknown_dimensions_and_nests():
         close(compiled(x), grad(f)(x).numpy())
 
 
+def test_an_invariant_that_says_more_than_the_initial_shape_is_checked():
+    invariants = (tf.TensorShape([]), tf.TensorShape([2]))
+    loop = lambda x: tf.while_loop(lambda i, y: i < 2, lambda i, y: (i + 1, y * 2), (0, x), invariants)[1]
+    f = function(loop, input_signature=[tf.TensorSpec([None])])
+    close(f(tf.ones([2])), [4, 4])
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        f(tf.ones([3]))
+
+
+def test_a_body_may_call_a_function_that_makes_its_variable_on_first_use():
+    made = []
+
+    @function
+    def layer(y):
+        if not made:
+            made.append(tf.Variable(tf.ones([200]) * 2))
+        return y * made[0]
+
+    @function
+    def step(x):
+        with tf.GradientTape() as tape:
+            y = repeat(3, lambda i, y: tf.cond(i > 0, lambda: layer(y), lambda: y), x)
+        return tape.gradient(y, made[0])
+
+    close(step(tf.ones([200])), np.full(200, 4))
+
+
+@both_modes
+def test_strings_slices_and_stopped_gradients_go_through(wrap):
+    def f(x):
+        slices = tf.IndexedSlices(x, tf.constant([1]), tf.constant([2]))
+        body = lambda i, s, text: (i + 1, -s, tf.cond(i > 0, lambda: text + "b", lambda: text))
+        return tf.while_loop(lambda i, *_: i < 3, body, (0, slices, tf.constant("a")), back_prop=False)
+
+    _, slices, text = wrap(f)(tf.constant([3.0]))
+    close(slices, [0, -3])
+    assert text.numpy() == b"abb"
+    assert wrap(grad(lambda x: f(x)[1].values))(tf.constant([3.0])) is None
+
+
 def test_a_custom_gradient_in_a_loop():
     @tf.custom_gradient
     def square(x):
@@ -189,7 +229,7 @@ def test_errors(program, error, message):
 
 @both_modes
 def test_case_takes_the_first_true_predicate(wrap):
-    f = wrap(lambda x: tf.case([(x > 2, lambda: [x * 2]), (x > 0, lambda: [x * 3])], lambda: [-x]))
+    f = wrap(lambda x: tf.case([(x > 2, lambda: x * 2), (x > 0, lambda: x * 3)], lambda: -x))
     assert [int(f(tf.constant(x))) for x in (3, 1, -4)] == [6, 3, 4]
 
 

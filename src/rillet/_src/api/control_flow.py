@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -58,12 +57,9 @@ def case(
     index = as_tensor(len(predicates))
     for position, pred in reversed([*enumerate(predicates)]):
         index = logic.SelectV2(pred, position, index)
-    return branches.switch(index, functions if strict else [functools.partial(_bare, f) for f in functions])
-
-
-def _bare(function: Function) -> Any:
-    result = function()
-    return result[0] if type(result) in (list, tuple) and len(result) == 1 else result
+    result = branches.switch(index, functions)
+    is_single = type(result) in (list, tuple) and len(result) == 1
+    return result[0] if is_single and executing_eagerly() and not strict else result  # TensorFlow's rule
 
 
 def switch_case(branch_index: Any, branch_fns: Any, default: Any = None, name: str = "switch_case") -> Any:

@@ -18,6 +18,7 @@ from rillet._src.core.tensor import Tensor
 from rillet._src.core.tensor_spec import TypeSpec
 from rillet._src.graph.graph import Graph
 from rillet._src.ops import logic
+from rillet._src.ops.shapes import EnsureShape
 from rillet._src.transforms import loops_derivatives, subgraphs
 from rillet._src.transforms.autograph import conversion
 from rillet._src.transforms.narrowing import narrow_loop
@@ -166,15 +167,17 @@ class _Variables:
                 invariants = self._structure.flatten_up_to(shape_invariants)
             except ValueError as error:
                 raise ValueError(f"`shape_invariants` must be nested like `loop_vars`: {error}") from None
-        specs = []
+        specs: list[Spec] = []
         for leaf, (parts, invariant) in enumerate(zip(self._parts, invariants, strict=True)):
             shapes = _invariant_shapes(self._alternatives[leaf][0], parts, invariant)
             for part, shape in zip(parts, shapes, strict=True):
-                if not part.shape.is_subtype_of(shape):
+                if not part.shape.is_compatible_with(shape):
                     raise ValueError(
                         f"The shape invariant {shape} of {self._name(leaf)} does not cover "
                         f"its initial shape {part.shape}."
                     )
+                if not part.shape.is_subtype_of(shape):
+                    self.tensors[len(specs)] = EnsureShape(part, shape=shape)
                 specs.append(Spec(part.dtype, extents_of(shape), None, part._spec.held))
         return specs
 
