@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 def explain(function: Any, /, *args: Any, **kwargs: Any) -> Plan:
     """The plan of `function(*args, **kwargs)`: its `.kernels` and `.host_steps`. Printing it gives a table.
 
-    No variable changes. If there are host steps, the ops up to the last one do run, on copies of the variables.
+    If there are host steps, they and the ops before them do run, on copies of the function's variables.
     """
     if not hasattr(function, "_explain"):
         raise TypeError(f"explain needs a tf.function or a loaded function, got {function!r}.")
