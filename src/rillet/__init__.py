@@ -179,8 +179,8 @@ if TYPE_CHECKING:
     )
     from rillet._src.transforms.custom_gradient import custom_gradient, grad_pass_through, recompute_grad
     from rillet._src.transforms.function import function
-    from rillet._src.transforms.python_calls import numpy_function, py_function
     from rillet._src.transforms.graph_gradients import gradients, hessians
+    from rillet._src.transforms.python_calls import numpy_function, py_function
     from rillet._src.transforms.registry import RegisterGradient, no_gradient
     from rillet._src.transforms.tape import GradientTape, UnconnectedGradients
 else:

@@ -108,19 +108,15 @@ def host_ops(function):
     return [step.op for step in tf.explain(traced(function), sample(3)).host_steps]
 
 
-@pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - {"appending"}))
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_no_python_runs(name):
     assert host_ops(PROGRAMS[name]) == []
 
 
-@pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - {"appending", "nested"}))
+@pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - {"appending"}))
 def test_no_python_runs_for_gradients(name):
     assert host_ops(gradient_of(PROGRAMS[name])) == []
     assert host_ops(gradient_of(gradient_of(PROGRAMS[name]))) == []
-
-
-def test_a_growing_array_returns_to_python_only_for_its_final_size():
-    assert host_ops(appending) == ["TensorListStack"]
 
 
 def test_variables_change_in_loops_and_branches():
@@ -163,3 +159,64 @@ def test_a_bad_index_in_a_loop_is_an_error():
     with pytest.raises(tf.errors.InvalidArgumentError, match="3"):
         run(sample(3), tf.constant(9))
     np.testing.assert_allclose(run(sample(3), tf.constant(1)), 2 * sample(3)[0])
+
+
+def reshaping(step, *starts, rounds=100):
+    """A loop in which the first axis of each variable may change."""
+    shapes = [tf.TensorShape([]), *[tf.TensorShape([None, 5])] * len(starts)]
+    body = lambda i, *values: (i + 1, *step(*values))
+    return tf.while_loop(lambda i, *_: i < rounds, body, (0, *starts), shapes)[1:]
+
+
+def decoding(x):
+    def step(keys, values):
+        query = tf.tanh(tf.reduce_sum(keys, 0, True) * 0.1 + x[:1])
+        mixed = tf.nn.softmax(tf.matmul(query, keys, transpose_b=True)) @ values
+        return tf.concat([keys, query], 0), tf.concat([values, tf.sin(mixed + query)], 0)
+
+    return tf.concat(reshaping(step, x[:0], x[:0]), 0)
+
+
+def growing(x, rounds=100):
+    return reshaping(lambda y: [tf.concat([tf.cos(y[-1:] + x[:1]), y * 0.9], 0)], x, rounds=rounds)[0]
+
+
+def regrowing(x):
+    return tf.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, y + tf.reduce_mean(growing(y), 0)), (0, x))[
+        1
+    ]
+
+
+CHANGING = {
+    "growing": growing,
+    "not_once": lambda x: growing(x, rounds=tf.cast(x[0, 0] > 5, tf.int32)),
+    "decoding": decoding,
+    "doubling": lambda x: reshaping(lambda y: [tf.concat([y, y[::-1] + 1], 0)], x, rounds=7)[0],
+    "shrinking": lambda x: reshaping(lambda y: [y[1:] + tf.reduce_sum(y)], x, rounds=3)[0],
+    "halving": lambda x: reshaping(lambda y: [tf.sin(y[::2])], x, rounds=2)[0],
+    "used_after": lambda x: tf.transpose(y := growing(x)) @ y / tf.cast(tf.shape(y)[0], x.dtype),
+    "only_its_size": lambda x: tf.size(growing(x)),
+    "inside_another": regrowing,
+}
+
+
+@pytest.mark.parametrize("name", CHANGING)
+def test_shapes_change_in_native_code(name):
+    compiled = traced(CHANGING[name])
+    for rows in 3, 1, 70, 4:
+        got, wanted = compiled(sample(rows)), CHANGING[name](sample(rows))
+        assert got.shape == wanted.shape
+        np.testing.assert_allclose(got, wanted, rtol=1e-9, atol=1e-14)
+    assert host_ops(CHANGING[name]) == []
+
+
+def test_what_needs_a_changed_extent_to_match_waits_for_it():
+    function = lambda x: growing(x, rounds=2) + tf.ones([5, 5], x.dtype)
+    np.testing.assert_allclose(traced(function)(sample(3)), function(sample(3)))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"\[6,5\] and \[5,5\]"):
+        traced(function)(sample(4))
+
+
+def test_the_gradient_of_a_loop_whose_shapes_change():
+    slope = gradient_of(lambda x: growing(x, rounds=5))
+    np.testing.assert_allclose(traced(slope)(sample(3)), slope(sample(3)), rtol=1e-9)

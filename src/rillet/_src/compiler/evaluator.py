@@ -11,7 +11,17 @@ from typing import Any
 
 from rillet._src.compiler.expr import Buffer, Expr, walk
 from rillet._src.compiler.language import Function, Integer, Pointer, smaller
-from rillet._src.compiler.poly import Atom, Least, Poly, Position, Variable, is_nonnegative, stride
+from rillet._src.compiler.poly import (
+    Atom,
+    Least,
+    Poly,
+    Position,
+    Variable,
+    Varying,
+    is_nonnegative,
+    stride,
+    varying_in,
+)
 from rillet._src.compiler.reduction import COMBINERS, identity_of
 from rillet._src.compiler.stage import Check, coalesce
 from rillet._src.compiler.target import Target
@@ -40,6 +50,7 @@ class Evaluator:
         self.shares_formulas = False
         self.mask: Any = None
         self._known: dict[Any, Any] = {}
+        self._extents: dict[Atom, Any] = {}
         self._bases: dict[Buffer, Pointer] = {}
 
     def slot(self, key: Slot) -> Any:
@@ -114,7 +125,13 @@ class Evaluator:
         return total + constant if constant or isinstance(total, int) else total
 
     def _atom(self, atom: Atom, each_lane: bool) -> Integer:
-        if not atom.variables:
+        if isinstance(atom, Varying):
+            if atom not in self._extents:
+                start = self.base(atom.cell)
+                with self.f.at_entry():
+                    self._extents[atom] = start.load()
+            return self._extents[atom]
+        if not atom.variables and not varying_in(*atom.operands):
             return self.slot(atom)
         each_lane = each_lane and self.lane in atom.variables and self.lanes > 1
         if isinstance(atom, Variable):
@@ -134,6 +151,8 @@ class Evaluator:
         a, b = operands
         if isinstance(a, int) and isinstance(b, int):
             return a // b
+        if varying_in(atom.operands[1]):
+            b = b.maximum(1)  # it is zero only where there are no elements
         if is_nonnegative(atom.operands[0]):
             return self._quotient(a, b)
         a = self.f.integer(a)

@@ -144,7 +144,7 @@ class Executable:
             if (
                 stretch.stop < len(listing.ops)
                 or (site.keyed and not fixed_values)
-                or stretch.passes_lists
+                or not stretch.is_plain
                 or not {dtypes.resource, dtypes.variant}.isdisjoint(types)
             ):
                 return general

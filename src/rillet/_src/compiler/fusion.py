@@ -161,6 +161,8 @@ def _meet_in_step(writing: Nest, reading: Nest) -> bool:
         if writer.place is not None or len(writer.target.writers) > 1:
             return False
         for reader in reading.members:
+            if any(extent.cell is writer.target for extent in reader.body.varying):
+                return False
             offsets = [offset for buffer, offset in reader.body.loads if buffer is writer.target]
             if offsets and (reader.body.reductions or any(offset != reader.body.flat for offset in offsets)):
                 return False
@@ -188,7 +190,7 @@ def _stays_in_row(body: Body, rows: Dim, buffer: Buffer, offset: Dim) -> bool:
 def _ways_to_cut(nest: Nest) -> list[Dim]:
     """The numbers of rows in which a nest can be done."""
     body = nest.body
-    if nest.alone:
+    if nest.alone or body.varying:
         return []
     small = typical(body.size * body.terms) <= _SMALL_WORK and isinstance(body.size * body.terms, int)
     last = len(body.dims) if nest.contraction is None else _axes_outside_tiles(body)

@@ -79,7 +79,7 @@ class LazyGrid:
         self.op = table.op
         self.stored = element is None
         self.buffer: Buffer | None = None
-        self.fill: Callable[[Buffer], None] | None = None
+        self.fill: Callable[[Buffer], object] | None = None
         """Makes the stages that write its buffer, if one plain stage will not do."""
         self.contents: Any = None
         """Its elements, if they are known."""

@@ -12,7 +12,7 @@ from rillet._src.core.locations import Origin
 from rillet._src.core.op import Op
 from rillet._src.core.signature import Attrs
 from rillet._src.core.tensor import EagerTensor
-from rillet._src.graph.graph import Const, Graph, has_effects
+from rillet._src.graph.graph import Const, Graph, graphs_of, has_effects
 from rillet._src.ops.views import Identity
 
 
@@ -36,10 +36,7 @@ def _narrowed(applied: Applied, needed: set[int]) -> Applied:
 
 
 def _resizes_list(op: Op, attrs: Attrs) -> bool:
-    values = [
-        attrs[a.name] if a.is_list else [attrs[a.name]] for a in op.signature.stored if a.kind == "func"
-    ]
-    nodes = [node for graphs in values for graph in graphs for node in graph.nodes]
+    nodes = [node for graph in graphs_of(op, attrs) for node in graph.nodes]
     return attrs.get("resize_if_index_out_of_bounds") or any(_resizes_list(n.op, n.attrs) for n in nodes)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from rillet._src.compiler.driver import Frame, Header, Status, driver
 from rillet._src.compiler.expr import Buffer
-from rillet._src.compiler.poly import evaluate
+from rillet._src.compiler.poly import most
 from rillet._src.compiler.program import Program, Routine
 from rillet._src.core import errors
 from rillet._src.core.arrays import aligned_empty
@@ -75,7 +75,7 @@ def _see_through(
 
 
 def _shape(dims: Dims, values: Sequence[int]) -> tuple[int, ...]:
-    return tuple(evaluate(size, lambda symbol: values[symbol.number]) for size in dims)
+    return tuple(most(size, lambda symbol: values[symbol.number]) for size in dims)
 
 
 def _report(routine: Routine, values: Sequence[int], arena: Array) -> None:

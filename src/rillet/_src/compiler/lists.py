@@ -10,8 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from rillet._src.compiler.expr import Buffer
 from rillet._src.compiler.grids import LazyGrid
-from rillet._src.compiler.lowered import Lowered, NeedsHost, NeedsValue, is_known
+from rillet._src.compiler.lowered import Lowered, NeedsExtent, NeedsHost, NeedsValue, is_known
+from rillet._src.compiler.poly import Varying, varying_in
 from rillet._src.core import dtypes
 from rillet._src.core.backend import HOST_ONLY
 from rillet._src.core.convert import as_tensor
@@ -57,6 +59,8 @@ class ListValue:
         return tensor
 
     def with_element(self, dims: Dims | None) -> ListValue:
+        if dims is not None and varying_in(*dims):
+            raise NeedsExtent
         if dims is None or self.element is None:
             return self if dims is None else replace(self, element=dims)
         if len(dims) != len(self.element) or any(map(differ, dims, self.element)):
@@ -89,6 +93,8 @@ class Lists:
     def _new(self, dtype: DType, shape: Lowered, capacity: Dim, length: Lowered) -> ListValue:
         if dtype.name in HOST_ONLY or dtype is dtypes.resource:
             raise NeedsHost(f"it makes a list of {dtype.name} values")
+        if varying_in(capacity, *(_stated(shape) or ())):
+            raise NeedsExtent
         said = declared_extents(shape._spec)
         declared = said and tuple(size if isinstance(size, int) else UNKNOWN for size in said)
         return ListValue(dtype, _stated(shape), capacity, length, declared=declared)
@@ -96,7 +102,7 @@ class Lists:
     def _needs_room(self, length: Lowered) -> Dim:
         """Check that a growing list can be this long. Gives the capacity."""
         capacity, size = self.trace.capacity.poly, self._scalar(length)
-        self.lowerer.check((), lambda _: size[()] > self.lowerer.number(capacity, dtypes.int32), [], _outgrow)
+        self.lowerer.check((), lambda _: size[()] > self.lowerer.number(capacity, dtypes.int32), [], outgrow)
         return capacity
 
     def _check_row(self, row: LazyGrid, items: ListValue) -> None:
@@ -143,7 +149,7 @@ class Lists:
         if most._spec.constant is None or most._spec.constant >= 0:
             raise NeedsHost("it makes a list with a maximum length")
         items = self._new(element_dtype, shape, self.trace.capacity.poly, _number(0))
-        return replace(items, blank=True).as_tensor()
+        return replace(items, blank=not self.trace.lists_resize).as_tensor()
 
     def TensorListReserve(self, shape: Lowered, count: Lowered, element_dtype: DType) -> Lowered:
         if is_known(count._spec) or count.inputs:
@@ -180,7 +186,7 @@ class Lists:
     ) -> Lowered:
         items, row = self._items(tensor, item.dtype).with_element(item._spec.dims), self._scalar(index)
         if resize_if_index_out_of_bounds:
-            if items.capacity != self.trace.capacity.poly or items.blank:
+            if items.capacity != self.trace.capacity.poly:
                 raise NeedsHost("the list's size depends on data")
             last: Any = Maximum(items.length - 1, index)
             items = replace(items, length=_plus(last, 1))
@@ -202,16 +208,34 @@ class Lists:
         length = _plus(items.length, -1)
         row = self._scalar(length)
         self.lowerer.check((), lambda _: row[()] < 0, [], _report_empty)
-        return [replace(items, length=length).as_tensor(), Lowered.of(self._item(items, row))]
+        rest = items
+        if self.trace.lists_resize:  # a write past the end relies on zeros there
+            rest = self._changed(
+                items, row, self.lowerer.map(items.item_dims, lambda _: self.lowerer.constant(0, items.dtype))
+            )
+        return [replace(rest, length=length).as_tensor(), Lowered.of(self._item(items, row))]
 
     def TensorListStack(
         self, tensor: Lowered, shape: Lowered, element_dtype: DType, num_elements: int
     ) -> Lowered:
         items = self._items(tensor, element_dtype, shape)
-        length = _known_count(items.length)
+        is_decided = is_known(items.length._spec) or items.length.inputs or num_elements != -1
+        length = _known_count(items.length) if is_decided else self._as_extent(items)
         if num_elements != -1 and differ(length, num_elements):
             raise NeedsHost("the list has another length")
         return Lowered.of(self.dense(items, length))
+
+    def _as_extent(self, items: ListValue) -> Dim:
+        """A length that only the running program knows."""
+        lowerer, extents = self.lowerer, self.trace.extents
+        if extents is None:
+            raise NeedsValue(items.length)
+        length, cell = lowerer.converted(self._scalar(items.length), dtypes.int64), Buffer(dtypes.int64, ())
+        lowerer.checks.append(
+            lowerer.filled(dtypes.bool_, (), [(length, 1)], lambda _: lowerer.add_stage(length, cell))
+        )
+        extents.append(cell)
+        return Varying(self.trace.capacity.guards, cell, 0, items.capacity).poly
 
     def ZerosLike(self, tensor: Lowered) -> Lowered:
         return replace(self._items(tensor), base=None, changes=(), blank=False).as_tensor()
@@ -296,5 +320,5 @@ def _report_lengths(first: Array, second: Array) -> None:
     raise BadInput(f"needs lists of equal length, got {first} and {second}")
 
 
-def _outgrow() -> None:
+def outgrow() -> None:
     raise Outgrown

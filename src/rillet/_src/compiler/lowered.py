@@ -57,5 +57,10 @@ class NeedsValue(NeedsHost):
         self.inputs = tensor.inputs
 
 
+class NeedsExtent(NeedsHost):
+    def __init__(self) -> None:
+        super().__init__("it depends on an extent that a loop changes")
+
+
 class NeedsOrder(NeedsHost):
     """Variables are updated last in a program, so a stateful op after an update starts another."""

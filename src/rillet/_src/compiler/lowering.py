@@ -207,7 +207,7 @@ class Lowerer:
         dtype: DType,
         dims: Dims,
         sources: Sequence[tuple[LazyGrid, float]],
-        fill: Callable[[Buffer], None],
+        fill: Callable[[Buffer], object],
     ) -> LazyGrid:
         """A grid whose stages `fill` makes. Each source comes with how many of its elements are read."""
         size = typical(product(dims))

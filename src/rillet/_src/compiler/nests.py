@@ -11,7 +11,7 @@ from rillet._src.compiler.evaluator import Evaluator
 from rillet._src.compiler.expr import Buffer, Expr
 from rillet._src.compiler.fusion import Nest, row_axes
 from rillet._src.compiler.language import Integer, smaller
-from rillet._src.compiler.poly import Variable, stride, typical, variables_of
+from rillet._src.compiler.poly import Variable, stride, typical, variables_of, varying_in
 from rillet._src.compiler.stage import Check, coalesce
 from rillet._src.compiler.target import Target
 from rillet._src.core.dims import Dim, ceil_div, product
@@ -62,6 +62,7 @@ class NestWriter:
 
     def share_out(self, loops: Sequence[Loop]) -> None:
         """Cut a lone nest along the first loop that gives the threads about equal work."""
+        loops = [loop for loop in loops if not varying_in(loop.extent)]
         if self.rows is not None or not loops or any(stage.in_order for stage in self.nest.members):
             return
 

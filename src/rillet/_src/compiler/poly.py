@@ -52,6 +52,23 @@ class Symbol(Atom):
         return leaf(self)
 
 
+class Varying(Symbol):
+    """An extent known only as the program runs. Kernels read it from `cell`; memory allows for `limit`."""
+
+    __slots__ = ("cell", "limit")
+
+    def __init__(self, guards: Guards, cell: Any, low: int, limit: Dim) -> None:
+        super().__init__(guards, -1, hint(limit))
+        self.cell, self.low, self.limit = cell, low, limit
+
+    def evaluate(self, leaf: Callable[[Symbol], int]) -> int:
+        return evaluate(self.limit, leaf)
+
+
+class Undecidable(Exception):
+    """A comparison depends on a `Varying` extent, so no guard can settle it before the call."""
+
+
 class Variable(Atom):
     """A loop index in [0, extent)."""
 
@@ -236,6 +253,8 @@ def _decide(value: Dim, test: str) -> bool:
         return _test(int(value), test)
     truth = _test(hint(value), test)
     if not (is_nonnegative(value - (test == "zero")) or is_nonnegative(-value - 1)):
+        if varying_in(value):
+            raise Undecidable
         _guards_of(value).facts[value, test] = truth
     return truth
 
@@ -283,7 +302,7 @@ def _split_multiples(value: Dim, divisor: Dim) -> tuple[Dim, Dim]:
 
 
 def _divide(value: Dim, divisor: Dim) -> Dim:
-    if not divisor:
+    if not varying_in(divisor) and not divisor:
         raise ZeroDivisionError("an extent was divided by zero")
     if divisor < 0:
         return -value // -divisor
@@ -310,6 +329,12 @@ def _divide(value: Dim, divisor: Dim) -> Dim:
 
 def variables_of(value: Dim) -> frozenset[Atom]:
     return value.variables if isinstance(value, Poly) else frozenset()
+
+
+def varying_in(*values: Dim) -> list[Varying]:
+    return [
+        atom for value in values if isinstance(value, Poly) for atom in value.atoms() if type(atom) is Varying
+    ]
 
 
 def bounds(value: Dim) -> tuple[Dim | None, Dim | None]:
@@ -349,6 +374,30 @@ def evaluate(value: Dim, leaf: Callable[[Symbol], int]) -> int:
     if not isinstance(value, Poly):
         return int(value)
     return sum(c * math.prod([atom.evaluate(leaf) for atom in m]) for m, c in value.terms.items())
+
+
+def most(value: Dim, leaf: Callable[[Symbol], int]) -> int:
+    """Its value, or with `Varying` extents one that it never exceeds."""
+    return _interval(value, leaf)[1] if varying_in(value) else evaluate(value, leaf)
+
+
+def _interval(value: Dim, leaf: Callable[[Symbol], int]) -> tuple[int, int]:
+    low = high = 0
+    for monomial, coefficient in _terms(value).items():
+        ends = [
+            math.prod(choice, start=coefficient)
+            for choice in itertools.product(*(_ends(a, leaf) for a in monomial))
+        ]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+def _ends(atom: Atom, leaf: Callable[[Symbol], int]) -> list[int]:
+    """Values among which are its least and its greatest."""
+    if not atom.operands:
+        return [atom.evaluate(leaf), *[0] * isinstance(atom, Varying)]
+    pairs = itertools.product(*(_interval(operand, leaf) for operand in atom.operands))
+    return [min(a, b) if isinstance(atom, Least) else a // max(b, 1) for a, b in pairs]
 
 
 def hint(value: Dim) -> int:

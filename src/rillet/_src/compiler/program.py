@@ -13,7 +13,7 @@ from rillet._src.compiler.driver import PAUSE_NANOSECONDS, Frame, Header, driver
 from rillet._src.compiler.evaluator import Slot
 from rillet._src.compiler.expr import Buffer
 from rillet._src.compiler.language import Module
-from rillet._src.compiler.poly import Atom, evaluate
+from rillet._src.compiler.poly import Atom, evaluate, most
 from rillet._src.compiler.schedule import Branch, Launch, Leaf, Schedule, split_invariant
 from rillet._src.compiler.stage import Stage
 from rillet._src.core.spec import Array
@@ -91,9 +91,7 @@ class Routine:
         for region in self._regions:
             for buffer in region:
                 frame[self.numbers[buffer]], in_arena[self.numbers[buffer]] = end, 1
-            end += padded_bytes(
-                max(block_bytes.get(b) or evaluate(b.size, leaf) * b.dtype.size for b in region)
-            )
+            end += padded_bytes(max(block_bytes.get(b) or most(b.size, leaf) * b.dtype.size for b in region))
         if end >= 1 << 62:
             raise MemoryError(f"The call needs {end} bytes.")
         self._fill_in(frame, leaf)

@@ -55,7 +55,7 @@ class Launch:
         return any(buffer.owner.role == "variable" for stage in stages for buffer in stage.written)
 
     def nanoseconds(self, leaf: Leaf) -> int:
-        return sum(_nanoseconds(nest, leaf) for nest in self.kernel.members)
+        return sum(abs(_nanoseconds(nest, leaf)) for nest in self.kernel.members)
 
 
 def _nanoseconds(nest: Nest, leaf: Leaf) -> int:
@@ -65,7 +65,7 @@ def _nanoseconds(nest: Nest, leaf: Leaf) -> int:
     if nest.contraction is None:
         return size * terms * (body.work + 4 * len(body.loads) + 6) // 100
     columns = evaluate(body.dims[-1], leaf)
-    return size // columns * max(columns, 16) * (terms + body.work + 4 * len(body.loads)) // 100
+    return size // (columns or 1) * max(columns, 16) * (terms + body.work + 4 * len(body.loads)) // 100
 
 
 @dataclass

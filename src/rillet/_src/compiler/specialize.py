@@ -7,14 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from rillet._src.compiler import control, effects
+from rillet._src.compiler import effects
+from rillet._src.compiler.branches import lower_branches
 from rillet._src.compiler.expr import Buffer
 from rillet._src.compiler.grids import LazyGrid
 from rillet._src.compiler.inline import Listing
 from rillet._src.compiler.lists import Lists
-from rillet._src.compiler.lowered import Lowered, NeedsHost, NeedsOrder, NeedsValue, can_be_key, is_known
+from rillet._src.compiler.loops import lower_loop
+from rillet._src.compiler.lowered import (
+    Lowered,
+    NeedsExtent,
+    NeedsHost,
+    NeedsOrder,
+    NeedsValue,
+    can_be_key,
+    is_known,
+)
 from rillet._src.compiler.lowering import Lowerer
-from rillet._src.compiler.poly import Symbol
+from rillet._src.compiler.poly import Symbol, Undecidable, varying_in
 from rillet._src.compiler.stage import Stage
 from rillet._src.core import dtypes, errors
 from rillet._src.core.backend import HOST_ONLY
@@ -29,10 +39,16 @@ from rillet._src.core.spec import Spec
 from rillet._src.core.table import lookup
 from rillet._src.core.tensor import EagerTensor, Tensor
 
+_CONTROL = {
+    prefix + name: lower
+    for name, lower in (("While", lower_loop), ("If", lower_branches), ("Case", lower_branches))
+    for prefix in ("", "Stateless")
+}
+
 
 def _settled(dims: Dims) -> Dims:
     """An extent that is zero in this call becomes plainly so: only elements get code."""
-    return tuple(size if size > 0 or differ(size, 0) else 0 for size in dims)
+    return tuple(size if varying_in(size) or size > 0 or differ(size, 0) else 0 for size in dims)
 
 
 class Specializer(Trace):
@@ -42,6 +58,8 @@ class Specializer(Trace):
         """How many items a growing list can hold."""
         self.lists_resize = lists_resize
         """Whether any list may be written past its end, so that all must be able to grow."""
+        self.extents: list[Buffer] | None = []
+        """Where the extents that loops change are kept; None if loops that change them are left to Python."""
         self.keeps_order = False
         """Whether it has a check that must not move past an update."""
         self.inputs: dict[Buffer, int] = {}
@@ -54,6 +72,7 @@ class Specializer(Trace):
 
     def nested(self) -> Specializer:
         inner = Specializer(self.capacity, self.lists_resize)
+        inner.extents = None if self.extents is None else list(self.extents)
         inner.lowerer.table.origin = self.lowerer.table.origin
         return inner
 
@@ -74,14 +93,16 @@ class Specializer(Trace):
         op, needed, attrs, made, origin, _ = listing.ops[at]
         inputs = [self._value(listing, values, number) for number in needed]
         self.lowerer.table.origin = origin
-        if op.name in control.LOWERINGS:
-            wanted = [position for position, number in enumerate(made) if listing.is_used(number)]
-            results = control.LOWERINGS[op.name](self, op.name, inputs, attrs, wanted)
-        else:
-            try:
+        try:
+            if op.name in _CONTROL:
+                wanted = [position for position, number in enumerate(made) if listing.is_used(number)]
+                results = _CONTROL[op.name](self, op.name, inputs, attrs, wanted)
+            else:
                 results = dispatch(op, inputs, attrs)
-            except errors.OpError as error:
-                raise located(error, origin) from None
+        except errors.OpError as error:
+            raise located(error, origin) from None
+        except Undecidable:
+            raise NeedsExtent from None
         values.update(
             zip(made, [result if result is None else self._own(result) for result in results], strict=True)
         )
@@ -179,8 +200,8 @@ class Specializer(Trace):
         if hasattr(Lists, op.name) and ("List" in op.name or inputs[0].dtype is dtypes.variant):
             self.lowerer.table.op = op.name
             return apply(op, getattr(Lists(self), op.name), inputs, attrs)
-        if op.name in control.LOWERINGS:
-            return control.LOWERINGS[op.name](
+        if op.name in _CONTROL:
+            return _CONTROL[op.name](
                 self, op.name, inputs, attrs, range(len(infer_values(op, [t._spec for t in inputs], attrs)))
             )
         for position in op.static_positions:

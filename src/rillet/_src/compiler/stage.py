@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rillet._src.compiler.expr import Buffer, Expr, walk, work_of
-from rillet._src.compiler.poly import Variable, flatten, fresh_index, stride, typical
+from rillet._src.compiler.poly import Variable, flatten, fresh_index, stride, typical, varying_in
 from rillet._src.core.dims import Dim, Dims, product
 from rillet._src.core.lowering import Index
 
@@ -71,7 +71,8 @@ class Stage:
     @functools.cached_property
     def read(self) -> list[Buffer]:
         operands = () if isinstance(self.target, Buffer) else self.target.operands
-        return list(dict.fromkeys([*(buffer for buffer, _ in self.body.loads), *operands]))
+        extents = [extent.cell for extent in self.body.varying]
+        return list(dict.fromkeys([*(buffer for buffer, _ in self.body.loads), *operands, *extents]))
 
     @property
     def can_fail(self) -> bool:
@@ -115,6 +116,9 @@ class Body:
         self.indices = [index for node in self.nodes for index in node.indices()] + offsets
         self.work = work_of(self.nodes)
         self.reductions = [node for node in self.nodes if node.kind in ("reduce", "contract")]
+        self.varying = varying_in(
+            *dims, *self.indices, *(v.extent for node in self.reductions for v in node.data[1])
+        )
 
     @property
     def size(self) -> Dim:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,8 +11,8 @@ import numpy as np
 from rillet._src.compiler.inline import Listing
 from rillet._src.compiler.launch import Launcher
 from rillet._src.compiler.lists import Lists, Outgrown, entering
-from rillet._src.compiler.lowered import Lowered, NeedsHost, NeedsOrder, NeedsValue
-from rillet._src.compiler.poly import Guards, Symbol
+from rillet._src.compiler.lowered import Lowered, NeedsExtent, NeedsHost, NeedsOrder, NeedsValue
+from rillet._src.compiler.poly import Guards, Symbol, Undecidable, varying_in
 from rillet._src.compiler.program import Program
 from rillet._src.compiler.specialize import Specializer
 from rillet._src.core import dtypes
@@ -63,6 +64,14 @@ def signature_of(types: Sequence[DType], arrays: Sequence[Array], keyed: Collect
     return Signature(tuple(kinds), tuple(numbers))
 
 
+def _as_list(held: Spec, rows: Array, length: Array) -> Array:
+    return TensorList.of_rows(held, rows[:length]).boxed()
+
+
+def _with_shape(roomy: Array, shape: Array) -> Array:
+    return roomy.reshape(-1)[: shape.prod()].reshape(shape)
+
+
 class Stretch:
     """Covers the listing's ops from `start` to `stop`, given the values that are alive at `start`.
 
@@ -80,20 +89,28 @@ class Stretch:
         ]
         self._symbol_places = [self._pattern.index(symbol) for symbol in symbols.values()]
         self.capacity = _FIRST_CAPACITY
+        try:
+            self._compile(*self._specialize(listing, start, len(symbols), extents_vary=True))
+        except Undecidable:
+            self._compile(*self._specialize(listing, start, len(symbols), extents_vary=False))
+
+    def _specialize(
+        self, listing: Listing, start: int, symbols: int, extents_vary: bool
+    ) -> tuple[Specializer, list[Lowered], list[Lowered]]:
+        """Gives the trace, its inputs and its results."""
         # Moving a whole list in or out is worth it only for a loop. Any other has to be Python's throughout.
         for takes_lists, makes_lists in (listing.has_loop, True), (False, True), (False, False):
-            trace = Specializer(Symbol(self.guards, len(symbols), self.capacity), listing.resizes_lists)
+            trace = Specializer(Symbol(self.guards, symbols, self.capacity), listing.resizes_lists)
+            trace.extents = [] if extents_vary else None
             inputs = self._add_inputs(trace, takes_lists)
             values: dict[int, Any] = dict(zip(listing.alive(start), inputs, strict=True))
             self.stop, self.reason, self.on_host = self._replay(trace, listing, start, values, makes_lists)
             self.results = listing.alive(self.stop)
             results = [values[value] for value in self.results]
             given = set(map(id, inputs))
-            if all(
-                tensor.items is None or tensor.items.from_loop or id(tensor) in given for tensor in results
-            ):
+            if all(t.items is None or t.items.from_loop or id(t) in given for t in results):
                 break
-        self._compile(trace, inputs, results)
+        return trace, inputs, results
 
     def _add_inputs(self, trace: Specializer, takes_lists: bool) -> list[Lowered]:
         numbers = iter(
@@ -138,7 +155,7 @@ class Stretch:
                         raise MoreKeys(obstacle.inputs) from None
                     trace.roll_back(mark)
                     # Once the values are inputs and the updates are done, the op may well be native.
-                    retry = isinstance(obstacle, NeedsValue | NeedsOrder) and at > start
+                    retry = isinstance(obstacle, NeedsValue | NeedsExtent | NeedsOrder) and at > start
                     return at, "" if isinstance(obstacle, NeedsOrder) and retry else str(obstacle), not retry
         return len(listing.ops), "", False
 
@@ -154,13 +171,18 @@ class Stretch:
         place.update({id(tensor): n for n, tensor in enumerate(computed, len(inputs) + len(self.constants))})
         self.picks = [place[id(tensor)] for tensor in results]
         self.types = [tensor.dtype for tensor in results]
-        # A list leaves as its array, and its length comes after all the other outputs.
-        lists = {at: tensor.items for at, tensor in enumerate(computed) if tensor.items is not None}
-        for at, items in lists.items():
-            computed[at] = Lowered.of(Lists(trace).dense(items, items.capacity))
-            computed.append(items.length)
-        self._leaving = [(at, Spec(items.dtype, items.declared)) for at, items in lists.items()]
-        self.passes_lists = bool(lists) or any(tensor.items for tensor in inputs)
+        # A result whose size only the program knows leaves in roomy memory, with that size as an output.
+        self._trims: list[tuple[int, Callable[[Array, Array], Array]]] = []
+        for at, tensor in enumerate(list(computed)):
+            if (items := tensor.items) is not None:
+                computed[at] = Lowered.of(Lists(trace).dense(items, items.capacity))
+                computed.append(items.length)
+                self._trims.append((at, functools.partial(_as_list, Spec(items.dtype, items.declared))))
+            elif varying_in(*(dims := tensor._spec.dims)):
+                computed.append(Lowered(Spec(dtypes.int64, (len(dims),), integer_value(dims, dtypes.int64))))
+                self._trims.append((at, _with_shape))
+        self.is_plain = not self._trims and not any(tensor.items for tensor in inputs)
+        """Whether the program's arguments and outputs are the stretch's as they are."""
         stages, outputs = trace.finish(computed)
         tensors = [buffer for buffer in trace.inputs if buffer.role == "input"]
         read, written = [b for b in trace.values if b not in trace.updated], list(trace.updated)
@@ -207,8 +229,8 @@ class Stretch:
         def run(arrays: Sequence[Array]) -> list[Array]:
             passed = [arrays[position] for position in self.passed]
             outputs = list(call(*[array.item().rows if holds_list(array) else array for array in passed]))
-            for at, held in reversed(self._leaving):
-                outputs[at] = TensorList.of_rows(held, outputs[at][: outputs.pop()]).boxed()
+            for at, trim in reversed(self._trims):
+                outputs[at] = trim(outputs[at], outputs.pop())
             available = [*arrays, *self.constants, *outputs]
             return [available[pick] for pick in self.picks]
 

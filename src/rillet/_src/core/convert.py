@@ -25,7 +25,7 @@ _conversions: list[tuple[int, Any, Callable[..., Any]]] = []
 def register_tensor_conversion_function(
     base_type: Any, conversion_func: Callable[..., Any], priority: int = 100
 ) -> None:
-    """Let `conversion_func(value, dtype, name, as_ref)` convert instances of a type. Lower priorities go first."""
+    """Let `conversion_func(value, dtype, name, as_ref)` convert a type. Lower priorities go first."""
     if not callable(conversion_func):
         raise TypeError(f"conversion_func must be callable, got {conversion_func!r}.")
     _conversions.append((priority, base_type, conversion_func))
@@ -57,7 +57,7 @@ def _convert_object(value: Any, dtype: DType | None) -> Tensor | None:
 
 
 def as_tensor(value: Any, dtype: DType | None = None, hint: DType | None = None) -> Tensor:
-    """`value` as a tensor, of `dtype` if one is given, and of `hint` if it has no dtype of its own and fits."""
+    """`value` as a tensor: of `dtype` if one is given, or of `hint` if it has none of its own and fits."""
     if isinstance(value, Tensor):
         tensor: Tensor | None = value
     else:

@@ -91,7 +91,7 @@ class Lowering(Protocol):
     def within(
         self, ranges: Sequence[tuple[Dim, Dim, Dim]], inside: Callable[[], Scalar], outside: Scalar
     ) -> Scalar:
-        """`inside()` where each (index, start, stop) has start <= index < stop. Elsewhere it reads nothing."""
+        """`inside()` where each (index, start, stop) has start <= index < stop. It is not read elsewhere."""
 
     def check(
         self, dims: Dims, bad: Callable[[Index], Scalar], operands: Sequence[Grid], report: Callable[..., Any]

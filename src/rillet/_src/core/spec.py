@@ -56,7 +56,7 @@ class Spec:
         return None if value is None or (value.dtype == object and self.dtype.is_integer) else value
 
     def integers(self) -> Dims | None:
-        """The elements of a shape or axis argument, `UNKNOWN` where not known; None if even their count is not."""
+        """The elements of a shape or axis argument, some maybe `UNKNOWN`; None if their count is."""
         if self.value is not None:
             return tuple(self.value.ravel().tolist())
         return (UNKNOWN,) * int(self.size) if is_static(self.extents) else None

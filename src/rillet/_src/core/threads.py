@@ -15,7 +15,7 @@ def get_intra_op_parallelism_threads() -> int:
 
 
 def set_intra_op_parallelism_threads(num_threads: int) -> None:
-    """Set how many threads a compiled call may use, before the first one runs. 0 is one per available core."""
+    """Set how many threads a compiled call may use, before the first one runs. 0 is one per core."""
     global _requested
     if operator.index(num_threads) < 0:
         raise ValueError(f"num_threads must not be negative, got {num_threads}.")

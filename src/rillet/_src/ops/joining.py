@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rillet._src.core import dtypes
-from rillet._src.core.dims import UNKNOWN, BadInput, Dim, Dims, canonical_axis, differ, equal, merge, show
+from rillet._src.core.dims import UNKNOWN, BadInput, Dim, Dims, canonical_axis, differ, merge, show
 from rillet._src.core.lowering import Grid, Index, Lowering
 from rillet._src.core.op import Call, Op
 from rillet._src.core.spec import Array, Spec
@@ -53,7 +53,7 @@ def concatenated(L: Lowering, grids: Sequence[Grid], axis: int) -> Grid:
     pieces = []
     offset: Dim = 0
     for grid in grids:
-        if not equal(grid.dims[axis], 0):
+        if grid.dims[axis] != 0:
             pieces.append((grid, functools.partial(_shifted, axis, offset)))
             offset = offset + grid.dims[axis]
     if len(pieces) == 1:

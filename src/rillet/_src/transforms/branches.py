@@ -156,7 +156,7 @@ def _jvp(call: Call, *tangents: Tensor | None) -> Sequence[Tensor | None]:
 def _branch_op(name: str, notation: str) -> Op:
     return Op(
         name,
-        f"{notation}; Tin: list(type); Tout: list(type); output_shapes: list(shape) = []",
+        f"{notation}; output_shapes: list(shape) = []",
         rule=_rule,
         any_rank=True,
         kernel=_kernel,
@@ -168,8 +168,9 @@ def _branch_op(name: str, notation: str) -> Op:
     )
 
 
-_IF = "cond: Tcond, input: Tin -> output: Tout; Tcond: type; then_branch: func; else_branch: func"
-_CASE = "branch_index: int32, input: Tin -> output: Tout; branches: list(func) >= 1"
+_SHARED = "input: Tin -> output: Tout; Tin: list(type); Tout: list(type)"
+_IF = f"cond: Tcond, {_SHARED}; Tcond: type; then_branch: func; else_branch: func"
+_CASE = f"branch_index: int32, {_SHARED}; branches: list(func) >= 1"
 If, StatelessIf = _branch_op("If", _IF), _branch_op("StatelessIf", _IF)
 Case, StatelessCase = _branch_op("Case", _CASE), _branch_op("StatelessCase", _CASE)
 

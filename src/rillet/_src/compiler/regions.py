@@ -1,4 +1,4 @@
-"""Loops and branches in native code.
+"""What loops and branches share in native code.
 
 Each body is specialised as a program of its own, whose inputs are views of its surroundings' memory.
 What a loop carries, and what a branch gives, is updated in place like a variable.
@@ -6,7 +6,7 @@ What a loop carries, and what a branch gives, is updated in place like a variabl
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -22,8 +22,6 @@ from rillet._src.core.backend import HOST_ONLY
 from rillet._src.core.dims import Dims, differ
 from rillet._src.core.dtypes import DType
 from rillet._src.core.scope import tracing
-from rillet._src.core.signature import Attrs
-from rillet._src.graph.graph import Graph
 
 if TYPE_CHECKING:
     from rillet._src.compiler.specialize import Specializer
@@ -35,7 +33,7 @@ def _numeric(dtype: DType) -> DType:
     return dtype
 
 
-class _Region:
+class Region:
     """One control op from outside: its blocks, the values that they view, and the cells that they write."""
 
     def __init__(self, outer: Specializer, op: str) -> None:
@@ -57,6 +55,7 @@ class _Region:
         lowerer = self.outer.lowerer.for_op(self.op, ())
         used = {buffer for _, stages in self.blocks for stage in stages for buffer in stage.read}
         viewed = {view: grid for view, grid in self.viewed.items() if view in used}
+        extents = [cell for cell in self.outer.extents or () if cell in used]
         flags = [flag for flag, _ in self.blocks if isinstance(flag, LazyGrid)]
 
         def fill(unused: Buffer) -> None:
@@ -71,6 +70,7 @@ class _Region:
             operands = [
                 *(view.home for view in viewed if view.home),
                 *self.cells,
+                *extents,
                 *(flag for flag, _ in blocks),
             ]
             control = Control(self.op, operands, list(self.cells), blocks, repeats)
@@ -92,17 +92,17 @@ class _Region:
         return Lowered.of(self._results[cell])
 
 
-class _Block:
+class Block:
     """One body, while it is specialised."""
 
-    def __init__(self, region: _Region) -> None:
+    def __init__(self, region: Region) -> None:
         self.region, self.trace = region, region.outer.nested()
         self.updates: list[Update] = []
         self._handles: dict[Buffer, Lowered] = {}
         self._sources: dict[Buffer, Any] = {}
         self._arrays: dict[Any, Buffer] = {}
 
-    def _view(self, dtype: DType, dims: Dims, source: Any) -> Buffer:
+    def view(self, dtype: DType, dims: Dims, source: Any) -> Buffer:
         self._sources[view := Buffer(_numeric(dtype), dims, "variable", invariant=True)] = source
         return view
 
@@ -119,7 +119,7 @@ class _Block:
         if not changes and (is_known(spec) or tensor.grid is None):
             return Lowered(spec)
         inner = Lowered.of(
-            lowerer.of_buffer(self._view(spec.dtype, spec.dims, self.region.outer.grid_of(tensor)))
+            lowerer.of_buffer(self.view(spec.dtype, spec.dims, self.region.outer.grid_of(tensor)))
         )
         inner.inputs = None if changes else tensor.inputs
         return inner
@@ -133,7 +133,7 @@ class _Block:
                 items = outside.with_element(element)
                 is_blank = items.blank and not items.changes
                 initial = None if is_blank else Lists(self.region.outer).dense(items, items.capacity)
-                self._arrays[base] = self._view(items.dtype, (items.capacity, *element), initial)
+                self._arrays[base] = self.view(items.dtype, (items.capacity, *element), initial)
                 grids.append(self.trace.lowerer.of_buffer(self._arrays[base]))
             return grids[0]
 
@@ -164,15 +164,22 @@ class _Block:
         view.home, view.invariant = cell, False
         self.updates.append(Update(view, self.trace.lowerer.reshape(value, dims), row))
 
-    def carry(self, before: Lowered, after: Lowered) -> Buffer | None:
-        """Make `after` the next round's `before`. Gives their cell, unless the two are the same."""
-        if after is before:
+    def carry(self, before: Lowered, after: Lowered, final: Dims | None = None) -> Buffer | None:
+        """Make `after` the next round's `before`. Gives their cell, unless the two are the same.
+
+        If their extents vary, `final` is what those are called once the loop has ended.
+        """
+        if after is before and final is None:
             return None
         if before.grid is None or before.grid.buffer is None:
             raise NeedsHost("it carries a resource")
         view = before.grid.buffer
-        cell = self.region.cell(view.dtype, view.dims, self._sources.pop(view))
-        self.write(cell, self.trace.grid_of(after), view)
+        cell = self.region.cell(view.dtype, final or view.dims, self._sources.pop(view))
+        if final is None:
+            self.write(cell, self.trace.grid_of(after), view)
+        else:
+            view.home, view.invariant = cell, False
+            self.updates.append(Update(view, self.trace.grid_of(after)))
         return cell
 
     def carry_items(self, before: ListValue, after: ListValue) -> Buffer | None:
@@ -210,152 +217,18 @@ class _Block:
                 view.home = region.cell(view.dtype, view.dims, None)
             else:
                 region.viewed[view] = source
-        region.blocks.append((flag, trace.finish([], self.updates)[0]))
+        # The other updates need the old extents.
+        updates = sorted(self.updates, key=lambda update: update.target in (trace.extents or ()))
+        region.blocks.append((flag, trace.finish([], updates)[0]))
 
 
-def _needed_by_loop(cond: Listing, body: Graph, wanted: Collection[int]) -> tuple[list[int], Listing]:
-    """The loop variables that the wanted ones, the condition and the body's effects depend on."""
-    needed = {*wanted, *cond.alive(0)}
-    while True:
-        listing = Listing(body, (), sorted(needed))
-        if needed.issuperset(listing.alive(0)):
-            return sorted(needed), listing
-        needed.update(listing.alive(0))
-
-
-def _truth(trace: Specializer, tensor: Lowered) -> LazyGrid:
+def truth(trace: Specializer, tensor: Lowered) -> LazyGrid:
     if tensor._spec.dims != ():
         raise NeedsHost("its condition is not a scalar")
     return trace.lowerer.converted(trace.grid_of(tensor), dtypes.bool_)
 
 
-def lower_loop(
-    outer: Specializer, op: str, inputs: Sequence[Lowered], attrs: Attrs, wanted: Collection[int]
-) -> list[Any]:
-    cond = Listing(attrs["cond"], ())
-    needed, body = _needed_by_loop(cond, attrs["body"], wanted)
-    region = _Region(outer, op)
-    flag = region.cell(dtypes.bool_, (), _truth(outer, outer.run_listing(cond, inputs)[0]))
-    block = _Block(region)
-    before: list[Any] = [None] * len(inputs)
-    for position, output in zip(needed, body.outputs, strict=True):
-        before[position] = block.enter(inputs[position], changes=output != position)
-    after = list(before)
-    for position, tensor in zip(needed, block.run(body, before), strict=True):
-        after[position] = tensor
-    block.write(flag, _truth(block.trace, block.run(cond, after)[0]))
-    cells: dict[int, tuple[Buffer | None, Buffer | None]] = {}
-    for position in needed:
-        old, new = before[position], after[position]
-        if old.items is None or new.items is None:
-            cells[position] = block.carry(old, new), None
-        else:
-            cells[position] = (
-                block.carry(old.items.length, new.items.length),
-                block.carry_items(old.items, new.items),
-            )
-    block.finish(flag)
-    region.close(repeats=True)
-    results: list[Any] = list(inputs)
-    for position, (cell, array) in cells.items():
-        items = inputs[position].items
-        if items is None:
-            results[position] = inputs[position] if cell is None else region.result(cell)
-        else:
-            items = items if cell is None else replace(items, length=region.result(cell))
-            if array is not None:
-                items = replace(_holding(items, region.result(array)), from_loop=True)
-            results[position] = items.as_tensor()
-    return results
-
-
-def _holding(items: ListValue, array: Lowered) -> ListValue:
+def holding(items: ListValue, array: Lowered) -> ListValue:
     grid = array.grid
     assert grid is not None
     return replace(items, element=grid.dims[1:], base=lambda dims: grid, changes=(), blank=False)
-
-
-def lower_branches(
-    outer: Specializer, op: str, inputs: Sequence[Lowered], attrs: Attrs, wanted: Collection[int]
-) -> list[Any]:
-    selector, *arguments = inputs
-    is_case = "branches" in attrs
-    graphs: Sequence[Graph] = attrs["branches"] if is_case else (attrs["else_branch"], attrs["then_branch"])
-    listings = [Listing(graph, (), sorted(wanted)) for graph in graphs]
-    if selector._spec.dims != ():
-        raise NeedsHost("its selector is not a scalar")
-    if (known := selector._spec.constant) is not None and selector.dtype is not dtypes.string:
-        number = int(known) if is_case else int(bool(known))
-        values = outer.run_listing(listings[number if 0 <= number < len(graphs) else -1], arguments)
-    else:
-        choice = (
-            outer.grid_of(selector)
-            if is_case
-            else outer.lowerer.converted(_truth(outer, selector), dtypes.int32)
-        )
-        values = _lower_blocks(_Region(outer, op), choice, listings, arguments)
-    results = dict(zip(sorted(wanted), values, strict=True))
-    return [results.get(position) for position in range(len(graphs[0].outputs))]
-
-
-def _lower_blocks(
-    region: _Region, choice: LazyGrid, listings: Sequence[Listing], arguments: Sequence[Lowered]
-) -> list[Lowered]:
-    outer, last = region.outer, len(listings) - 1
-    blocks = [_Block(region) for _ in listings]
-    outputs = [
-        block.run(
-            listing, [block.enter(a) if at in listing.alive(0) else None for at, a in enumerate(arguments)]
-        )
-        for block, listing in zip(blocks, listings, strict=True)
-    ]
-
-    def merged(grids: Sequence[LazyGrid]) -> Buffer:
-        cell = region.cell(grids[0].dtype, grids[0].dims, None)
-        for block, grid in zip(blocks, grids, strict=True):
-            block.write(cell, grid)
-        return cell
-
-    def numbers(tensors: Sequence[Lowered]) -> Buffer:
-        return merged([block.trace.grid_of(tensor) for block, tensor in zip(blocks, tensors, strict=True)])
-
-    cells: list[tuple[Buffer, ListValue | None, Buffer | None]] = []
-    for tensors in zip(*outputs, strict=True):
-        lists = [tensor.items for tensor in tensors if tensor.items is not None]
-        if len(lists) < len(tensors):
-            cells.append((numbers(tensors), None, None))
-            continue
-        if any(items.capacity != lists[0].capacity for items in lists):
-            raise NeedsHost("its branches give lists of different sizes")
-        element = next((items.element for items in lists if items.element is not None), None)
-        arrays = [
-            Lists(b.trace).dense(i.with_element(element), i.capacity)
-            for b, i in zip(blocks, lists, strict=True)
-        ]
-        lengths = [items.length for items in lists]
-        is_fixed = lists[0].capacity != outer.capacity.poly and all(
-            n._spec.integers() == (lists[0].capacity,) for n in lengths
-        )
-        cells.append((merged(arrays), lists[0], None if is_fixed else numbers(lengths)))
-    for number, block in enumerate(blocks):
-        is_chosen = lambda _, n=number: (
-            choice[()].equal(n) if n < last else (choice[()] < 0) | (choice[()] >= last)
-        )
-        block.finish(outer.lowerer.map((), is_chosen))
-    region.close(repeats=False)
-    return [
-        region.result(cell)
-        if items is None
-        else _holding(
-            replace(items, length=region.result(length) if length else Lowered(items.length._spec)),
-            region.result(cell),
-        ).as_tensor()
-        for cell, items, length in cells
-    ]
-
-
-LOWERINGS = {
-    prefix + name: lower
-    for name, lower in (("While", lower_loop), ("If", lower_branches), ("Case", lower_branches))
-    for prefix in ("", "Stateless")
-}
