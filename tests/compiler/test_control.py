@@ -53,7 +53,14 @@ def appending(x):
     return tf.while_loop(lambda i, y, _: y[0, 0] < 50.0, step, start)[2].stack()
 
 
+def skipping(x):
+    start = 0, tf.TensorArray(x.dtype, 2, dynamic_size=True, element_shape=[5])
+    body = lambda i, items: (i + 1, items.write(3 * i, x[i] * x[0]))
+    return tf.while_loop(lambda i, _: i < tf.shape(x)[0], body, start)[1].stack()
+
+
 PROGRAMS = {
+    "skipping": skipping,
     "until": power_until,
     "nested": nested,
     "branching": branching,
@@ -113,10 +120,16 @@ def test_no_python_runs(name):
     assert host_ops(PROGRAMS[name]) == []
 
 
-@pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - {"appending"}))
+@pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - {"appending", "skipping"}))
 def test_no_python_runs_for_gradients(name):
     assert host_ops(gradient_of(PROGRAMS[name])) == []
     assert host_ops(gradient_of(gradient_of(PROGRAMS[name]))) == []
+
+
+@pytest.mark.parametrize("function", [appending, skipping])
+def test_the_gradient_of_a_growing_array_has_no_loop_in_python(function):
+    plan = tf.explain(traced(gradient_of(function)), sample(3))
+    assert all("While" not in step.op for step in plan.host_steps), plan.host_steps
 
 
 def test_variables_change_in_loops_and_branches():

@@ -35,3 +35,22 @@ def test_float32_agrees_with_float64_at_sizes_that_split_and_pack(seed):
     # Rounding can flip a tie, and with it a few elements of the gradient.
     for a, b, share in zip(single, double, (1, 1, 0.99), strict=True):
         assert np.isclose(a, b, rtol=1e-3, atol=1e-3 * np.abs(b).max()).mean() >= share
+
+
+@pytest.mark.parametrize("seed", SEEDS[:60])
+def test_a_step_inside_a_loop_that_lengthens_its_input(seed):
+    dims = input_dims(seed)
+
+    def looped():
+        step = program(tf, seed, 6)[0]
+
+        def body(i, x, total):
+            sums = [tf.reduce_sum(tf.sin(result)) for result in step(x)]
+            return i + 1, tf.concat([x, tf.cos(x[::2]) * 1.7], 0), total + tf.add_n(sums)
+
+        shapes = [tf.TensorShape(shape) for shape in ([], [None, *dims[1:]], [])]
+        return lambda x: tf.while_loop(lambda i, *_: i < 4, body, (0, x, tf.zeros([], x.dtype)), shapes)[1:]
+
+    x = tf.constant(np.random.default_rng(seed).standard_normal([2, *dims[1:]]))
+    for got, wanted in zip(tf.function(looped())(x), looped()(x), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-7, atol=1e-9)

@@ -16,7 +16,7 @@ from rillet._src.core.lowering import Index
 
 
 class Update(NamedTuple):
-    """New contents for a variable or for a loop's state: all of it, or the item at `row`."""
+    """New contents for a variable or for a loop's state: all of it, or some rows from `row` on."""
 
     target: Buffer
     value: LazyGrid
@@ -75,7 +75,7 @@ def _write(lowerer: Lowerer, update: Update) -> Stage:
     if row is None:
         return lowerer.add_stage(value, target)
     position = lowerer.position(row[()], target.dims[0])
-    place: Callable[[Index], Dim] = lambda index: flatten((position, *index), target.dims)
+    place: Callable[[Index], Dim] = lambda index: flatten((position + index[0], *index[1:]), target.dims)
     return lowerer.add_stage(value, target, place)
 
 

@@ -37,7 +37,8 @@ def _narrowed(applied: Applied, needed: set[int]) -> Applied:
 
 def _resizes_list(op: Op, attrs: Attrs) -> bool:
     nodes = [node for graph in graphs_of(op, attrs) for node in graph.nodes]
-    return attrs.get("resize_if_index_out_of_bounds") or any(_resizes_list(n.op, n.attrs) for n in nodes)
+    resizes = op.name == "TensorListResize" or attrs.get("resize_if_index_out_of_bounds", False)
+    return resizes or any(_resizes_list(n.op, n.attrs) for n in nodes)
 
 
 class Listing:

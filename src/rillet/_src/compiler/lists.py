@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rillet._src.compiler.expr import Buffer
 from rillet._src.compiler.grids import LazyGrid
@@ -35,6 +35,13 @@ class Outgrown(Exception):
     """A list needs more than the capacity. No variable has changed."""
 
 
+class Change(NamedTuple):
+    """`items` take the place of as many rows, from `row` on."""
+
+    row: LazyGrid
+    items: LazyGrid
+
+
 @dataclass(frozen=True)
 class ListValue:
     dtype: DType
@@ -44,8 +51,8 @@ class ListValue:
     length: Lowered
     base: Callable[[Dims], LazyGrid] | None = None
     """Given the items' extents, the array before `changes`. None is all zeros."""
-    changes: tuple[tuple[LazyGrid, LazyGrid], ...] = ()
-    """(row, item) pairs, oldest first."""
+    changes: tuple[Change, ...] = ()
+    """Oldest first."""
     blank: bool = False
     """Whether no item of `base` will ever be read."""
     declared: Dims | None = None
@@ -118,12 +125,14 @@ class Lists:
             number = row if isinstance(row, Scalar) else lowerer.number(row, dtypes.int32)
             at = lowerer.position(row, items.capacity) if isinstance(row, Scalar) else row
             value: Scalar = lowerer.constant(0, items.dtype) if base is None else base[(at, *index)]
-            for changed, item in items.changes:
-                value = (
-                    item[index]
-                    if changed[()] is number
-                    else select(changed[()].equal(number), item[index], value)
-                )
+            for first, new in items.changes:
+                count = new.dims[0]
+                if count == 1 and first[()] is number:
+                    value = new[(0, *index)]
+                    continue
+                offset = number - first[()]
+                is_changed = (offset >= 0) & (offset < lowerer.number(count, dtypes.int32))
+                value = select(is_changed, new[(lowerer.position(offset, count), *index)], value)
             return value
 
         return element
@@ -138,11 +147,11 @@ class Lists:
             items.base(items.item_dims)
         return self.lowerer.map(items.item_dims, lambda index: self.element_at(items, row[()])(index))
 
-    def _changed(self, items: ListValue, row: LazyGrid, item: LazyGrid) -> ListValue:
+    def _changed(self, items: ListValue, row: LazyGrid, new: LazyGrid, count: Dim = 1) -> ListValue:
         if len(items.changes) >= _MAX_CHANGES:
             whole = self.lowerer.stored(self.dense(items, items.capacity))
             items = replace(items, base=lambda dims: whole, changes=(), blank=False)
-        change = row, self.lowerer.reshape(item, items.item_dims)
+        change = Change(row, self.lowerer.reshape(new, (count, *items.item_dims)))
         return replace(items, changes=(*items.changes, change), from_loop=False)
 
     def EmptyTensorList(self, shape: Lowered, most: Lowered, element_dtype: DType) -> Lowered:
@@ -164,8 +173,19 @@ class Lists:
         grid = self.trace.grid_of(tensor)
         if not grid.dims:
             raise NeedsHost("it makes a list from a scalar")
-        items = self._new(grid.dtype, shape, grid.dims[0], _number(grid.dims[0]))
-        return replace(items.with_element(grid.dims[1:]), base=lambda dims: grid).as_tensor()
+        capacity, length, rows = grid.dims[0], _number(grid.dims[0]), grid
+        if self.trace.lists_resize:
+            capacity, lowerer, zero = (
+                self._needs_room(length),
+                self.lowerer,
+                self.lowerer.constant(0, grid.dtype),
+            )
+            rows = lowerer.map(
+                (capacity, *grid.dims[1:]),
+                lambda i: lowerer.within([(i[0], 0, grid.dims[0])], lambda: grid[i], zero),
+            )
+        items = self._new(grid.dtype, shape, capacity, length).with_element(grid.dims[1:])
+        return replace(items, base=lambda dims: rows).as_tensor()
 
     def TensorListLength(self, tensor: Lowered) -> Lowered:
         return self._items(tensor).length
@@ -208,34 +228,47 @@ class Lists:
         length = _plus(items.length, -1)
         row = self._scalar(length)
         self.lowerer.check((), lambda _: row[()] < 0, [], _report_empty)
-        rest = items
-        if self.trace.lists_resize:  # a write past the end relies on zeros there
-            rest = self._changed(
-                items, row, self.lowerer.map(items.item_dims, lambda _: self.lowerer.constant(0, items.dtype))
-            )
+        rest = self._cleared(items, row, 1) if self.trace.lists_resize else items
         return [replace(rest, length=length).as_tensor(), Lowered.of(self._item(items, row))]
+
+    def _cleared(self, items: ListValue, row: LazyGrid, count: Dim) -> ListValue:
+        """A list that can be resized has zeros past its end."""
+        zeros = self.lowerer.map((count, *items.item_dims), lambda _: self.lowerer.constant(0, items.dtype))
+        return self._changed(items, row, zeros, count)
+
+    def TensorListResize(self, tensor: Lowered, size: Lowered) -> Lowered:
+        items, row = self._items(tensor), self._scalar(size)
+        if items.capacity != self.trace.capacity.poly:
+            raise NeedsHost("the list's size depends on data")
+        self.lowerer.check((), lambda _: row[()] < 0, [row], _report_count)
+        self._needs_room(size)
+        dropped = self._as_extent(Maximum(items.length - size, 0), items.capacity)
+        return replace(self._cleared(items, row, dropped), length=size).as_tensor()
 
     def TensorListStack(
         self, tensor: Lowered, shape: Lowered, element_dtype: DType, num_elements: int
     ) -> Lowered:
         items = self._items(tensor, element_dtype, shape)
         is_decided = is_known(items.length._spec) or items.length.inputs or num_elements != -1
-        length = _known_count(items.length) if is_decided else self._as_extent(items)
+        length = _known_count(items.length) if is_decided else self._as_extent(items.length, items.capacity)
         if num_elements != -1 and differ(length, num_elements):
             raise NeedsHost("the list has another length")
         return Lowered.of(self.dense(items, length))
 
-    def _as_extent(self, items: ListValue) -> Dim:
-        """A length that only the running program knows."""
+    def _as_extent(self, count: Lowered, limit: Dim) -> Dim:
+        """A count that only the running program knows, forced within `limit`."""
         lowerer, extents = self.lowerer, self.trace.extents
         if extents is None:
-            raise NeedsValue(items.length)
-        length, cell = lowerer.converted(self._scalar(items.length), dtypes.int64), Buffer(dtypes.int64, ())
+            raise NeedsValue(count)
+        given, cell = self._scalar(count), Buffer(dtypes.int64, ())
+        value = lowerer.map(
+            (), lambda _: lowerer.number(lowerer.position(given[()], limit + 1), dtypes.int64)
+        )
         lowerer.checks.append(
-            lowerer.filled(dtypes.bool_, (), [(length, 1)], lambda _: lowerer.add_stage(length, cell))
+            lowerer.filled(dtypes.bool_, (), [(value, 1)], lambda _: lowerer.add_stage(value, cell))
         )
         extents.append(cell)
-        return Varying(self.trace.capacity.guards, cell, 0, items.capacity).poly
+        return Varying(self.trace.capacity.guards, cell, 0, limit).poly
 
     def ZerosLike(self, tensor: Lowered) -> Lowered:
         return replace(self._items(tensor), base=None, changes=(), blank=False).as_tensor()
@@ -260,9 +293,8 @@ class Lists:
         def added(x: LazyGrid, y: LazyGrid) -> LazyGrid:
             return lowerer.map(x.dims, lambda index: (x[index].widened() + y[index].widened()).cast(x.dtype))
 
-        if (
-            b.base is None
-        ):  # only the changed items need adding, which keeps a loop's gradient linear in its length
+        # Adding only the changed items keeps a loop's gradient linear in its length.
+        if b.base is None and all(change.items.dims[0] == 1 for change in b.changes):
             total = a
             for row, _ in b.changes:
                 total = self._changed(total, row, added(self._item(a, row), self._item(b, row)))
@@ -295,7 +327,7 @@ def _known_count(count: Lowered) -> Dim:
     sizes = count._spec.integers() or ()
     if len(sizes) != 1 or sizes[0] < 0:
         raise NeedsHost("a list's length is not valid")
-    return sizes[0] if sizes[0] > 0 else 0
+    return sizes[0] if varying_in(sizes[0]) or sizes[0] > 0 else 0
 
 
 def _plus(length: Lowered, step: int) -> Lowered:

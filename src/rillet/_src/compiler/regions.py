@@ -150,19 +150,21 @@ class Block:
         except errors.OpError as error:  # which is an error only if the body ever runs
             raise NeedsHost(f"its body would fail: {error.message}") from None
 
-    def write(
-        self, cell: Buffer, value: LazyGrid, view: Buffer | None = None, row: LazyGrid | None = None
-    ) -> None:
-        dims = cell.dims if row is None else cell.dims[1:]
+    def write(self, cell: Buffer, value: LazyGrid, view: Buffer | None = None) -> None:
+        dims = cell.dims
         if (
             value.dtype is not cell.dtype
             or len(value.dims) != len(dims)
             or any(map(differ, value.dims, dims))
         ):
             raise NeedsHost("a result's shape depends on data")
-        view = view or Buffer(cell.dtype, cell.dims, "variable")
+        self._update(
+            view or Buffer(cell.dtype, dims, "variable"), cell, self.trace.lowerer.reshape(value, dims)
+        )
+
+    def _update(self, view: Buffer, cell: Buffer, value: LazyGrid, row: LazyGrid | None = None) -> None:
         view.home, view.invariant = cell, False
-        self.updates.append(Update(view, self.trace.lowerer.reshape(value, dims), row))
+        self.updates.append(Update(view, value, row))
 
     def carry(self, before: Lowered, after: Lowered, final: Dims | None = None) -> Buffer | None:
         """Make `after` the next round's `before`. Gives their cell, unless the two are the same.
@@ -178,8 +180,7 @@ class Block:
         if final is None:
             self.write(cell, self.trace.grid_of(after), view)
         else:
-            view.home, view.invariant = cell, False
-            self.updates.append(Update(view, self.trace.grid_of(after)))
+            self._update(view, cell, self.trace.grid_of(after))
         return cell
 
     def carry_items(self, before: ListValue, after: ListValue) -> Buffer | None:
@@ -193,8 +194,8 @@ class Block:
         if after.base is not before.base:
             self.write(cell, Lists(self.trace).dense(after, after.capacity), view)
             return cell
-        for row, item in after.changes:
-            self.write(cell, item, view, row)
+        for row, items in after.changes:
+            self._update(view, cell, items, row)
         return cell
 
     def finish(self, flag: Buffer | LazyGrid) -> None:
