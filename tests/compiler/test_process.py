@@ -166,7 +166,7 @@ def test_ctrl_c_stops_a_long_call(run, name):
             {LONG_CALLS[name]}
             count.assign_add(1 + 0 * tf.reduce_max(x))
 
-        x = tf.ones([5000, 5000])
+        x = tf.ones([5000, 5000] if {name == "many_kernels"} else [2500, 2500])
         tf.explain(slow, x)
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         signal.setitimer(signal.ITIMER_REAL, 0.2)

@@ -111,7 +111,11 @@ CASES += [
     Case("dense-sequence", dense_of_scores(), [uniform(2, 3, 4), normal(2, 3, 4)]),
     Case("dense-inner-axis", dense_of_scores(1), [uniform(2, 3, 4, 5), normal(2, 3, 4, 5)]),
     Case("dense-shared-labels", lambda tf, x: dense(tf, LABELS[:1], x), [normal(3, 5)]),
-    Case("dense-half", dense, [distributions(3, 4, dtype=np.float16), normal(3, 4, dtype=np.float16)]),
+    Case(
+        "dense-half",
+        dense_of_scores(),
+        [distributions(3, 4, dtype=np.float16), normal(3, 4, dtype=np.float16)],
+    ),
     Case("dense-integer-labels", dense, [np.eye(3, dtype=np.int32), 1000 * normal(3, 3)]),
     Case("dense-no-rows", dense, [uniform(0, 3), normal(0, 3)]),
     Case("dense-both-outputs", raw_dense, [normal(4, 5)]),

@@ -28,7 +28,7 @@ from rillet._src.compiler.poly import Symbol, Undecidable, varying_in
 from rillet._src.compiler.stage import Stage
 from rillet._src.core import dtypes, errors
 from rillet._src.core.backend import HOST_ONLY
-from rillet._src.core.dims import UNKNOWN, BadInput, Dims, differ
+from rillet._src.core.dims import UNKNOWN, BadInput, Dims, differ, is_static
 from rillet._src.core.dispatch import dispatch, host_plan
 from rillet._src.core.inference import SMALL, apply, failure, infer_values
 from rillet._src.core.locations import located
@@ -206,8 +206,10 @@ class Specializer(Trace):
             )
         for position in op.static_positions:
             if not is_known(inputs[position]._spec):
-                general = op.when_dynamic and op.when_dynamic(*op.signature.group(inputs, attrs), **attrs)
-                if general is None or general is NotImplemented:
+                general = NotImplemented
+                if op.when_dynamic and all(is_static(inputs[at]._spec.dims) for at in op.static_positions):
+                    general = op.when_dynamic(*op.signature.group(inputs, attrs), **attrs)
+                if general is NotImplemented:
                     raise NeedsValue(inputs[position])
                 return [general] if op.signature.single_output else list(general)
         specs = [tensor._spec for tensor in inputs]
