@@ -233,3 +233,17 @@ def test_what_needs_a_changed_extent_to_match_waits_for_it():
 def test_the_gradient_of_a_loop_whose_shapes_change():
     slope = gradient_of(lambda x: growing(x, rounds=5))
     np.testing.assert_allclose(traced(slope)(sample(3)), slope(sample(3)), rtol=1e-9)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_branch_gives_what_a_loop_inside_it_has_lengthened(count):
+    def function(x):
+        branches = [lambda n=n: growing(x, rounds=n + 2) for n in range(count)]
+        return tf.sin(tf.switch_case(tf.cast(x[0, 0], tf.int32), branches))
+
+    np.testing.assert_allclose(traced(function)(sample(3)), function(sample(3)), rtol=1e-9)
+
+
+def test_a_loop_lengthens_what_a_loop_inside_it_has_lengthened():
+    function = lambda x: reshaping(lambda y: [growing(y, rounds=30) * 0.5], x, rounds=4)[0]
+    np.testing.assert_allclose(traced(function)(sample(3)), function(sample(3)), rtol=1e-9)

@@ -11,6 +11,7 @@ from rillet._src.compiler.grids import LazyGrid
 from rillet._src.compiler.inline import Listing
 from rillet._src.compiler.lists import Lists, ListValue
 from rillet._src.compiler.lowered import Lowered, NeedsHost
+from rillet._src.compiler.poly import varying_in
 from rillet._src.compiler.regions import Block, Region, holding, truth
 from rillet._src.core import dtypes
 from rillet._src.core.signature import Attrs
@@ -56,6 +57,8 @@ def _lower_blocks(
     ]
 
     def merged(grids: Sequence[LazyGrid]) -> Buffer:
+        if any(extent.cell not in (outer.extents or ()) for extent in varying_in(*grids[0].dims)):
+            raise NeedsHost("a result's shape depends on data")
         cell = region.cell(grids[0].dtype, grids[0].dims, None)
         for block, grid in zip(blocks, grids, strict=True):
             block.write(cell, grid)
