@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import rillet as tf
+from autodiff_modes import forward as jvp
+from autodiff_modes import reverse as grad
 from rillet._src.core.spec import Spec
 from rillet._src.core.tensor_list import TensorList
 
@@ -16,25 +18,6 @@ both_modes = pytest.mark.parametrize("wrap", [lambda f: f, function], ids=["eage
 
 def close(actual, expected):
     np.testing.assert_allclose(tf.convert_to_tensor(actual).numpy(), expected, rtol=1e-5, atol=1e-6)
-
-
-def grad(f):
-    def derivative(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = f(x)
-        return tape.gradient(y, x)
-
-    return derivative
-
-
-def jvp(f):
-    def derivative(x):
-        with tf.autodiff.ForwardAccumulator(x, tf.ones_like(x)) as accumulator:
-            y = f(x)
-        return accumulator.jvp(y)
-
-    return derivative
 
 
 def repeat(count, step, x, tf=tf):

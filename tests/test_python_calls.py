@@ -10,27 +10,10 @@ import numpy as np
 import pytest
 
 import rillet as tf
+from autodiff_modes import forward as jvp
+from autodiff_modes import reverse as grad
 
 MODES = pytest.mark.parametrize("mode", [lambda f: f, tf.function], ids=["eager", "traced"])
-
-
-def grad(f):
-    def derivative(x):
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = f(x)
-        return tape.gradient(y, x)
-
-    return derivative
-
-
-def jvp(f):
-    def derivative(x):
-        with tf.autodiff.ForwardAccumulator(x, tf.ones_like(x)) as accumulator:
-            y = f(x)
-        return accumulator.jvp(y)
-
-    return derivative
 
 
 @MODES

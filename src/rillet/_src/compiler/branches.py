@@ -15,7 +15,7 @@ from rillet._src.compiler.poly import varying_in
 from rillet._src.compiler.regions import Block, Region, holding, truth
 from rillet._src.core import dtypes
 from rillet._src.core.signature import Attrs
-from rillet._src.graph.graph import Graph
+from rillet._src.transforms.narrowing import branches_of
 
 if TYPE_CHECKING:
     from rillet._src.compiler.specialize import Specializer
@@ -26,7 +26,7 @@ def lower_branches(
 ) -> list[Any]:
     selector, *arguments = inputs
     is_case = "branches" in attrs
-    graphs: Sequence[Graph] = attrs["branches"] if is_case else (attrs["else_branch"], attrs["then_branch"])
+    graphs = branches_of(attrs)[:: 1 if is_case else -1]  # so that false is 0 and true is 1
     listings = [Listing(graph, (), sorted(wanted)) for graph in graphs]
     if selector._spec.dims != ():
         raise NeedsHost("its selector is not a scalar")
