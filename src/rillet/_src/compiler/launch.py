@@ -174,7 +174,7 @@ class Launcher:
             if written:
                 update(now[1], [*arrays, *outputs])
                 return outputs
-            # `_run`, written out: calling it adds about a sixth to the time of a small function.
+            # `_run`, written out: one more Python call shows in the time of a small function.
             try:
                 arena = arenas.pop()
             except IndexError:
